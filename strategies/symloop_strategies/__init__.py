@@ -1,0 +1,1 @@
+"""The built-in cache strategies, one to a file."""

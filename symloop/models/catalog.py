@@ -1,0 +1,74 @@
+"""Finding a model by name, with the user's corrections applied."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache
+from typing import Any
+
+from symloop.errors import ConfigError
+from symloop.models.prices import Prices
+from symloop.models.published import published
+from symloop.models.rules import Rules, rules_for
+from symloop.money import to_pico
+from symloop.usage import Usage
+
+_registered: dict[str, tuple[Prices | None, dict[str, Any]]] = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    platform: str
+    id: str
+    rules: Rules
+    prices: Prices | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.platform}:{self.id}"
+
+    def cost(self, usage: Usage) -> int | None:
+        """Picodollars for one request, or None when a price is unknown."""
+        if usage.reported_cost is not None:
+            return to_pico(usage.reported_cost)
+        if self.prices is None:
+            return None
+        if not usage.parts:
+            return self.prices.cost(usage)
+        total = usage.web_searches * self.prices.web_search
+        for model_id, part in usage.parts:
+            prices = self.prices if model_id in (None, self.id) else find_model(f"{self.platform}:{model_id}").prices
+            if prices is None:
+                return None
+            total += prices.cost(replace(part, surcharges=usage.surcharges))
+        return total
+
+
+@lru_cache(maxsize=256)
+def find_model(name: str) -> Model:
+    """The model called `platform:id`. One that nobody knows gets cautious rules and no prices."""
+    platform, model_id = _split(name)
+    own_prices, own_rules = _registered.get(name, (None, {}))
+    rules = rules_for(platform, model_id)
+    prices, context_window = published(platform, model_id, rules)
+    rules = replace(rules, **{"context_window": rules.context_window or context_window, **own_rules})
+    return Model(platform, model_id, rules, own_prices or prices)
+
+
+def register_model(name: str, *, prices: Prices | None = None, **rules: Any) -> None:
+    """Give or correct a model's prices, or any field of its `Rules`, before an agent first uses it."""
+    _split(name)
+    known = [rule.name for rule in fields(Rules)]
+    if unknown := rules.keys() - known:
+        raise ConfigError(f"{', '.join(sorted(unknown))}: no such rule. The rules are {', '.join(known)}.")
+    if not isinstance(prices, Prices | None):
+        raise ConfigError(f"prices={prices!r} is not a Prices. Use Prices.per_million(input=..., output=...).")
+    _registered[name] = (prices, rules)
+    find_model.cache_clear()
+
+
+def _split(name: str) -> tuple[str, str]:
+    platform, _, model_id = name.partition(":")
+    if not platform or not model_id:
+        raise ConfigError(f'model={name!r} must be "provider:id", such as "anthropic:claude-sonnet-5-6".')
+    return platform, model_id
