@@ -1,0 +1,25 @@
+from symloop.cache import Layout, Marker, Markers, Notice
+from symloop_strategies.prefix import Prefix, head_points
+from symloop_strategies.sticky import anchor
+
+
+class Ladder(Prefix):
+    """The prefix, and rungs that climb with the conversation, so each request reads what the last one wrote."""
+
+    def place(self, layout: Layout, held: Markers) -> Markers:
+        markers = super().place(layout, held)
+        free = layout.slots - len(markers)
+        if free < 2:
+            return (*markers, *anchor(layout, held)) if free else markers
+        rungs = [marker.index for marker in held if marker.index >= layout.first_message]
+        if (tail := layout.tail) and tail.index not in rungs:
+            rungs.append(tail.index)
+        return (*markers, *map(Marker, rungs[-free:]))
+
+    def notice(self, layout: Layout) -> Notice | None:
+        free = layout.slots - len(head_points(layout))
+        if free == 1:
+            return Notice("one_slot", "A ladder needs two slots and one is left, so it places markers as sticky does.")
+        if free < 1:
+            return Notice("no_slots", "No slot is left for a ladder, so only the tools and instructions are cached.")
+        return None

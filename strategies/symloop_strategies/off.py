@@ -1,0 +1,11 @@
+from symloop.cache import Layout, Markers, Rules
+
+
+class Off:
+    """No markers. A provider that caches by itself still does."""
+
+    def place(self, layout: Layout, held: Markers) -> Markers:
+        return ()
+
+    def supports(self, rules: Rules) -> bool:
+        return True

@@ -1,0 +1,22 @@
+from symloop.cache import Layout, Marker, Markers
+from symloop_strategies.prefix import Prefix
+
+
+class Sticky(Prefix):
+    """The prefix, and one anchor that stays put for the whole of a user's turn."""
+
+    def place(self, layout: Layout, held: Markers) -> Markers:
+        markers = super().place(layout, held)
+        return (*markers, *anchor(layout, held)) if len(markers) < layout.slots else markers
+
+
+def anchor(layout: Layout, held: Markers) -> Markers:
+    """At the turn's first closed boundary that reaches the minimum."""
+    start = layout.turns[-1].index if layout.turns else layout.first_message
+    for marker in held:
+        if marker.index >= start and layout.reaches_minimum(marker.index):
+            return (Marker(marker.index),)
+    boundaries = layout.boundaries(start)
+    # Sizes are estimates and markers are free, so a turn that seems too short is marked at its end all the same.
+    block = next((block for block in boundaries if layout.reaches_minimum(block.index)), layout.tail)
+    return (Marker(block.index),) if block else ()

@@ -1,0 +1,60 @@
+"""Cache decisions: where markers go, when an entry is refreshed, and why a read missed. No I/O and no clock."""
+
+from symloop.cache.layout import Entry, Layout
+from symloop.cache.markers import AUTOMATIC, Marker, Markers, Notice
+from symloop.cache.misses import Cause, Miss
+from symloop.cache.outline import Block, Outline
+from symloop.cache.plan import Plan, Purpose
+from symloop.cache.planner import Planner
+from symloop.cache.policy import CachePolicy, Policy, Source, learn, resolve_policy
+from symloop.cache.strategy import Strategy, describe_strategy, find_strategy, register_strategy, strategy_names
+from symloop.cache.waits import (
+    IDLE_LIMIT_S,
+    REFRESH_MARGIN_S,
+    Observation,
+    Opened,
+    Pace,
+    Wait,
+    WaitBegan,
+    WaitEnded,
+    WaitKind,
+)
+from symloop.models import Rates, Rules, ttl_seconds
+
+__all__ = [
+    "AUTOMATIC",
+    "IDLE_LIMIT_S",
+    "REFRESH_MARGIN_S",
+    "Block",
+    "CachePolicy",
+    "Cause",
+    "Entry",
+    "Layout",
+    "Marker",
+    "Markers",
+    "Miss",
+    "Notice",
+    "Observation",
+    "Opened",
+    "Outline",
+    "Pace",
+    "Plan",
+    "Planner",
+    "Policy",
+    "Purpose",
+    "Rates",
+    "Rules",
+    "Source",
+    "Strategy",
+    "Wait",
+    "WaitBegan",
+    "WaitEnded",
+    "WaitKind",
+    "describe_strategy",
+    "find_strategy",
+    "learn",
+    "register_strategy",
+    "resolve_policy",
+    "strategy_names",
+    "ttl_seconds",
+]

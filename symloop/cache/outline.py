@@ -1,0 +1,125 @@
+"""A request without its text: what kind each block is, how large, and where the turns and tool runs end."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import NamedTuple
+
+from symloop.models import BlockKind, Model
+
+_HEAD = ("tool", "instructions")
+_TOOL_TRAFFIC = ("tool_use", "tool_result")
+_SENT_TOGETHER = ("user", "tool_result")
+
+
+class Block(NamedTuple):
+    index: int  # type: ignore[assignment]
+    kind: BlockKind
+    tokens: int
+    """An estimate, for this block alone."""
+    end: int
+    """The estimates up to and including this block."""
+    position: int
+    """As the provider's lookback counts."""
+    markable: bool
+    open_calls: int
+    """Tool calls up to here that have no result yet."""
+    digest: str
+    """Of the tools and instructions up to here; in a message, of the messages up to here."""
+    label: str = ""
+    own_digest: str = ""
+
+
+class Outline:
+    """One conversation's request, kept up to date block by block: tools, then instructions, then messages.
+
+    `settings` are the options whose change invalidates the cache, each as a short digest.
+    """
+
+    def __init__(self, model: Model, settings: Mapping[str, str]) -> None:
+        self.model = model
+        self.settings = dict(settings)
+        self.blocks: list[Block] = []
+        self.markable: list[Block] = []
+        self.boundaries: list[Block] = []
+        """Closed and markable. A block joins once the next one shows that its run is over."""
+        self.turns: list[Block] = []
+        """The first block of each of the user's messages."""
+        self.tool_count = 0
+        self.head_count = 0
+        """Tools and instructions."""
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def head_digest(self) -> str:
+        return self.blocks[self.head_count - 1].digest if self.head_count else ""
+
+    @property
+    def automatic_index(self) -> int:
+        """The block that the provider's own marker lands on."""
+        return next((block.index for block in reversed(self.blocks) if block.kind != "thinking"), 0)
+
+    def add(
+        self, kind: BlockKind, tokens: int, digest: bytes, markable: bool, label: str = "", own: bytes = b""
+    ) -> None:
+        rules, index = self.model.rules, len(self.blocks)
+        last = self.blocks[-1] if index else _BEFORE_THE_FIRST
+        same_kind = kind == last.kind
+        own_digest = ""
+        if kind in _HEAD:
+            own_digest = (own or digest)[:8].hex()
+            digest = blake2b(f"{last.digest} {own_digest}".encode(), digest_size=8).digest()
+            self.head_count += 1
+            self.tool_count += kind == "tool"
+        run_goes_on = same_kind and kind in _SENT_TOGETHER
+        if index > self.head_count and last.markable and not last.open_calls and not run_goes_on:
+            self.boundaries.append(last)
+        block = Block(
+            index,
+            kind,
+            tokens,
+            last.end + tokens,
+            last.position + (not (same_kind and kind in _TOOL_TRAFFIC and rules.merges_tool_runs)),
+            markable and kind in rules.markable,
+            _open_calls(last, kind),
+            digest[:8].hex(),
+            label,
+            own_digest,
+        )
+        self.blocks.append(block)
+        if block.markable:
+            self.markable.append(block)
+        if kind == "user" and not same_kind:
+            self.turns.append(block)
+
+    def truncate(self, length: int) -> None:
+        """Keep the first `length` blocks."""
+        if length >= len(self.blocks):
+            return
+        del self.blocks[length:]
+        for blocks, stop in ((self.markable, length), (self.turns, length), (self.boundaries, length - 1)):
+            while blocks and blocks[-1].index >= stop:
+                blocks.pop()
+        self.tool_count = min(self.tool_count, length)
+        self.head_count = min(self.head_count, length)
+
+    def copy(self) -> Outline:
+        twin = copy.copy(self)
+        twin.blocks, twin.markable = self.blocks.copy(), self.markable.copy()
+        twin.boundaries, twin.turns = self.boundaries.copy(), self.turns.copy()
+        return twin
+
+
+_BEFORE_THE_FIRST = Block(-1, "other", 0, 0, 0, False, 0, "")
+
+
+def _open_calls(last: Block, kind: BlockKind) -> int:
+    if kind == "tool_result":
+        return max(0, last.open_calls - 1)
+    # Results come first in their message, so none can arrive after the user or the model has spoken again.
+    still_open = 0 if kind == "user" or last.kind == "tool_result" else last.open_calls
+    return still_open + (kind == "tool_use")

@@ -1,0 +1,126 @@
+"""Where one request's markers go, once the caller's and the strategy's are joined and checked."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from symloop.cache.layout import Entry, Layout
+from symloop.cache.markers import AUTOMATIC, Marker, Markers, Notice, beside, broken_rule, in_order
+from symloop.cache.outline import Outline
+from symloop.cache.policy import Policy
+from symloop.errors import PlacementError
+from symloop.models import ttl_seconds
+
+Purpose = Literal["step", "summary", "refresh"]
+
+# Until a size has been reported, an estimate can be this many times too small.
+_ESTIMATE_ERROR = 2
+
+
+@dataclass(slots=True)
+class Plan:
+    markers: Markers
+    """The caller's and ours, ascending, each with its TTL."""
+    automatic: str | None
+    """The TTL of the provider's own marker, when the request asks for one."""
+    notices: tuple[Notice, ...]
+    cold_prefix: Hashable | None
+    """Equal among requests that would write the same prefix; None when this conversation has it cached."""
+    cold_prefix_ttl_s: int
+    purpose: Purpose
+    policy: Policy
+    chosen: Markers
+    """Ours, as the strategy gave them."""
+    ours: Markers
+    """Ours, as they are sent."""
+    entries: tuple[Entry, ...]
+    shared: int
+    """Leading blocks that the last request had too."""
+    lasting: int
+
+    @property
+    def ttls(self) -> set[str]:
+        """The TTLs at which the request can write."""
+        return {ttl for ttl in (self.automatic, *(marker.ttl for marker in self.markers)) if ttl}
+
+    def marked(self, outline: Outline) -> Markers:
+        """Every marker by its block, the automatic one included."""
+        return (*self.markers, Marker(outline.automatic_index, self.automatic)) if self.automatic else self.markers
+
+
+def callers_markers(outline: Outline, pinned: Sequence[Marker], automatic: str | None) -> list[Marker]:
+    default = next(iter(outline.model.rules.ttls), None)
+    markers = in_order([Marker(index, ttl or default) for index, ttl in pinned])
+    if automatic:
+        markers.append(Marker(AUTOMATIC, automatic))
+    if rule := broken_rule(markers, outline):
+        raise PlacementError(f"The caller's own cache markers are illegal: {rule}. Change or remove them.")
+    return markers
+
+
+def checked(chosen: object, outline: Outline, policy: Policy, slots: int) -> list[Marker]:
+    """A strategy's markers, in order and with their TTLs filled in."""
+    rule: str | None
+    if not isinstance(chosen, tuple | list) or not all(type(m) is Marker and type(m.index) is int for m in chosen):
+        rule = f"place() must return a tuple of Marker(index), not {chosen!r}"
+    elif len(chosen) > slots:
+        rule = f"{len(chosen)} markers are too many for layout.slots, which is {slots}"
+    else:
+        default = policy.ttl or next(iter(outline.model.rules.ttls), None)
+        for_tools = policy.tools_ttl or default
+        markers = [
+            Marker(index, ttl or (for_tools if 0 <= index < outline.tool_count else default))
+            for index, ttl in in_order(chosen)
+        ]
+        if not (rule := broken_rule(markers, outline)):
+            return markers
+    raise PlacementError(
+        f"The strategy {policy.name!r} made an illegal placement: {rule}. "
+        "symloop.testing.check_strategy finds the smallest case."
+    )
+
+
+def joined(pinned: list[Marker], ours: list[Marker], outline: Outline, notices: list[Notice]) -> list[Marker]:
+    fitted = beside(pinned, ours, outline)
+    asked = dict(ours)
+    if any(ttl_seconds(ttl) < ttl_seconds(asked[index]) for index, ttl in fitted):
+        notices.append(
+            Notice("ttl_shortened", "A marker cannot outlive the caller's own earlier one, so it takes its TTL.")
+        )
+    return in_order([*pinned, *fitted])
+
+
+def limits(layout: Layout, outline: Outline, policy: Policy) -> list[Notice]:
+    """What keeps this request from being cached as asked."""
+    model, minimum = outline.model, layout.rules.min_tokens
+    if not policy.enabled or not model.rules.slots:
+        return []
+    notices = []
+    if not layout.slots:
+        notices.append(Notice("no_slots", f"The caller's own markers fill all {model.rules.slots} slots."))
+    elif (own := getattr(policy.strategy, "notice", None)) and (notice := own(layout)):
+        notices.append(notice)
+    if minimum is None:
+        message = (
+            f"The shortest prefix that {model.name} caches is not known. Give it with register_model(min_tokens=)."
+        )
+        notices.append(Notice("unknown_model", message))
+    elif len(outline) and not layout.reaches_minimum(len(outline) - 1):
+        message = f"The prompt is about {layout.tokens(-1):,} tokens, and {model.name} caches none under {minimum:,}."
+        notices.append(Notice("under_minimum", message))
+    return notices
+
+
+def cold_prefix(layout: Layout, outline: Outline, markers: Sequence[Marker]) -> tuple[Hashable | None, int]:
+    """The marked tools and instructions, or failing those the first marked message, if it may be cacheable."""
+    if layout.entries:
+        return None, 0
+    minimum = layout.rules.min_tokens or 0
+    cacheable = [marker for marker in markers if layout.tokens(marker.index) * _ESTIMATE_ERROR >= minimum]
+    if not cacheable:
+        return None, 0
+    index, ttl = next((marker for marker in reversed(cacheable) if marker.index < outline.head_count), cacheable[0])
+    settings = frozenset(outline.settings.items())
+    return (outline.model.name, settings, outline.head_digest, outline.blocks[index].digest), ttl_seconds(ttl)

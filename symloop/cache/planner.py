@@ -1,0 +1,343 @@
+"""One conversation's cache decisions.
+
+- `plan` changes nothing, since the attempt may fail. Only `record` moves the planner on.
+- What it remembers is a belief about the provider's cache. A wrong one may cost money, never validity.
+- No call's work grows with the history.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from symloop.cache.layout import Entry, Layout
+from symloop.cache.markers import AUTOMATIC, Marker, Markers
+from symloop.cache.misses import Cause, Miss, what_changed
+from symloop.cache.outline import Outline
+from symloop.cache.plan import Plan, Purpose, callers_markers, checked, cold_prefix, joined, limits
+from symloop.cache.policy import Policy, known_to
+from symloop.cache.trail import Trail
+from symloop.cache.waits import (
+    IDLE_LIMIT_S,
+    REFRESH_MARGIN_S,
+    Observation,
+    Opened,
+    Pace,
+    Wait,
+    WaitBegan,
+    WaitEnded,
+    WaitKind,
+    rates_for,
+)
+from symloop.models import ttl_seconds
+from symloop.usage import Usage
+
+_MAX_ENTRIES = 8
+_MAX_PAUSES = 12
+_MAX_OBSERVATIONS = 1000
+# For a strategy with no `refresh` of its own. A tool nearly always returns, and a person often does not.
+_USER_REFRESHES = 4
+# Providers count the same prefix a few tokens differently from one request to the next.
+_READ_SLACK = 16
+
+
+class _Sent(NamedTuple):
+    """The last real request."""
+
+    started_at: float = 0.0
+    tokens: int = 0
+    scale: float = 1.0
+    """Reported over estimated size."""
+    cached: int = 0
+    """The tokens that it read or wrote."""
+    through: int = -1
+    """The last block that it asked to have cached."""
+    length: int = 0
+    summary: bool = False
+    refresh_price: int = 0
+    saving: int = 0
+
+
+class _Waiting(NamedTuple):
+    kind: WaitKind
+    refreshes: int = 0
+    spent: int = 0
+
+
+class Planner:
+    def __init__(self) -> None:
+        self._trail = Trail()
+        self._sent = _Sent()
+        self._held: Markers = ()
+        self._ours: Markers = ()
+        self._entries: tuple[Entry, ...] = ()
+        self._pace = Pace()
+        self._waiting: _Waiting | None = None
+        self._refreshable = False
+        self._observations: list[Observation] = []
+
+    def plan(
+        self,
+        outline: Outline,
+        policy: Policy,
+        *,
+        now: float,
+        learned: Mapping[str, Any] | None = None,
+        pinned: Sequence[Marker] = (),
+        pinned_automatic: str | None = None,
+        refresh: frozenset[WaitKind] = frozenset(),
+        lasting: int | None = None,
+        purpose: Purpose = "step",
+    ) -> Plan:
+        """Place markers beside the caller's own. Blocks after the first `lasting` will not be sent again."""
+        callers = callers_markers(outline, pinned, pinned_automatic) if pinned or pinned_automatic else []
+        lasting = len(outline) if lasting is None else lasting
+        shared, sent = self._trail.shared(outline), self._sent
+        standing = min(shared, lasting)
+        readable = standing if outline.settings == self._trail.settings else min(standing, outline.head_count)
+        layout = Layout(
+            outline,
+            lasting,
+            sent.scale,
+            -1 if sent.cached else min(sent.through, shared - 1),
+            outline.model.rules.slots - len(callers),
+            policy.ttl,
+            policy.tools_ttl,
+            now,
+            tuple([entry for entry in self._entries if entry.index < readable and entry.expires_at > now]),
+            refresh if policy.refreshes else frozenset(),
+            self._pace,
+            known_to(policy, learned),
+        )
+        if purpose == "step":
+            chosen = policy.strategy.place(layout, _standing(self._held, outline, standing))
+        else:
+            chosen = self._reading(layout, outline, standing, purpose) if policy.enabled else ()
+        ours = checked(chosen, outline, policy, layout.slots)
+        notices = limits(layout, outline, policy) if purpose == "step" else []
+        markers = joined(callers, ours, outline, notices) if callers else ours.copy()
+        automatic = markers.pop().ttl if markers and markers[-1].index == AUTOMATIC else None
+        cold, cold_ttl_s = cold_prefix(layout, outline, markers)
+        return Plan(
+            tuple(markers),
+            automatic,
+            tuple(notices),
+            cold,
+            cold_ttl_s,
+            purpose,
+            policy,
+            tuple(chosen),
+            tuple(ours),
+            layout.entries,
+            shared,
+            lasting,
+        )
+
+    def record(self, outline: Outline, plan: Plan, usage: Usage | None, *, started_at: float) -> Miss | None:
+        """Take note of a request that succeeded, and say why if it read less than it should have."""
+        marked = plan.marked(outline)
+        hit = _hit(outline, plan, marked, started_at)
+        miss = self._miss(outline, plan, marked, hit, usage, started_at) if usage and self._pace.steps else None
+        cached = _cached(usage)
+        self._entries = () if cached == 0 else _entries_after(plan, marked, hit, miss, started_at)
+        if plan.purpose == "refresh":
+            self._refreshable = self._refreshable and miss is None
+            if waiting := self._waiting:
+                price = (usage and outline.model.cost(usage)) or self._sent.refresh_price
+                self._waiting = _Waiting(waiting.kind, waiting.refreshes + 1, waiting.spent + price)
+            return miss
+        self._end_wait(outline, plan, usage, started_at)
+        self._trail.follow(outline, plan.shared)
+        self._sent = _sent(outline, plan, marked, usage, self._sent.scale, started_at)
+        self._refreshable = plan.policy.refreshes
+        self._held, self._ours = tuple(sorted(plan.chosen)), plan.ours
+        return miss
+
+    def wait_began(self, kind: WaitKind, now: float) -> None:
+        """The reply is in, and the next request depends on a tool or on a person."""
+        waiting = self._waiting
+        self._waiting = waiting._replace(kind=kind) if waiting else _Waiting(kind)
+        if self._pace.steps and not (waiting and (waiting.kind == kind or kind == "tool")):
+            self._observe(WaitBegan(kind, self._sent.tokens, self._pace))
+
+    def refresh_at(self) -> float | None:
+        """When the entry that the last request left would have to be refreshed; None if it never will be."""
+        if not (self._refreshable and self._waiting and self._entries):
+            return None
+        due = self._entries[-1].expires_at - REFRESH_MARGIN_S
+        return due if due - self._sent.started_at <= IDLE_LIMIT_S else None
+
+    def wants_refresh(self, policy: Policy, *, now: float, learned: Mapping[str, Any] | None = None) -> bool:
+        sent, waiting = self._sent, self._waiting
+        if not (waiting and policy.refreshes and self.refresh_at() is not None and now < self._entries[-1].expires_at):
+            return False
+        price = max(sent.refresh_price, waiting.spent // max(1, waiting.refreshes))
+        if not sent.saving or waiting.spent + price > sent.saving:
+            return False
+        decide = getattr(policy.strategy, "refresh", None)
+        if decide is None:
+            return waiting.kind == "tool" or waiting.refreshes < _USER_REFRESHES
+        idle_s, extends_s = now - sent.started_at, ttl_seconds(self._entries[-1].ttl) - REFRESH_MARGIN_S
+        known = known_to(policy, learned)
+        wait = Wait(
+            waiting.kind, idle_s, waiting.refreshes, extends_s, price, sent.saving, sent.tokens, self._pace, known
+        )
+        return bool(decide(wait))
+
+    def take_observations(self) -> list[Observation]:
+        taken, self._observations = self._observations, []
+        return taken
+
+    def snapshot(self, full: bool = False) -> dict[str, Any]:
+        """The planner as JSON. Unless it is `full`, it leaves out the digests that earlier snapshots hold."""
+        return {
+            "trail": self._trail.snapshot(full),
+            "sent": list(self._sent),
+            "held": [list(marker) for marker in self._held],
+            "ours": [list(marker) for marker in self._ours],
+            "entries": [list(entry) for entry in self._entries],
+            "pace": list(self._pace),
+            "waiting": self._waiting and list(self._waiting),
+            "refreshable": self._refreshable,
+        }
+
+    @classmethod
+    def restore(cls, snapshots: Iterable[Mapping[str, Any]]) -> Planner:
+        """From snapshots, oldest first. Without the earlier ones, it can say less about what has changed."""
+        planner, saved = cls(), None
+        for saved in snapshots:
+            planner._trail.restore(saved["trail"])
+        if saved:
+            steps, turns, pauses = saved["pace"]
+            planner._sent = _Sent(*saved["sent"])
+            planner._held = tuple(Marker(*marker) for marker in saved["held"])
+            planner._ours = tuple(Marker(*marker) for marker in saved["ours"])
+            planner._entries = tuple(Entry(*entry) for entry in saved["entries"])
+            planner._pace = Pace(steps, turns, tuple((kind, seconds) for kind, seconds in pauses))
+            planner._waiting = saved["waiting"] and _Waiting(*saved["waiting"])
+            planner._refreshable = saved["refreshable"]
+        return planner
+
+    def _reading(self, layout: Layout, outline: Outline, standing: int, purpose: Purpose) -> Markers:
+        """Markers that read what is there and write nothing new."""
+        if purpose == "summary":
+            markers = _standing([Marker(entry.index, entry.ttl) for entry in layout.entries], outline, standing)[-1:]
+        elif len(outline) == self._sent.length == standing:
+            markers = self._ours
+        else:
+            # The provider's own marker would land on whatever has been added.
+            markers = tuple(Marker(self._sent.through if at == AUTOMATIC else at, ttl) for at, ttl in self._ours)
+            markers = _standing(list(dict.fromkeys(markers)), outline, standing)
+        return markers[-layout.slots :] if layout.slots else ()
+
+    def _miss(
+        self, outline: Outline, plan: Plan, marked: Markers, hit: Entry | None, usage: Usage, now: float
+    ) -> Miss | None:
+        sent, model, read = self._sent, outline.model, usage.cache_read_tokens
+        managed = plan.policy.enabled and not model.rules.slots
+        if read is None or sent.through < 0 or not (marked or managed):
+            return None
+        tokens = min(sent.cached or sent.tokens, usage.input_tokens) - read
+        if tokens <= (_READ_SLACK if read else 0):
+            return None
+        if change := what_changed(self._trail, outline, plan.shared, sent.through):
+            cause, detail = change
+            if sent.summary and cause is Cause.MESSAGE_CHANGED:
+                cause, detail = Cause.COMPACTED, "the history was replaced by its summary"
+        elif managed:
+            return None  # Nothing is promised about such a cache, so only our own changes can be named.
+        else:
+            cause, detail = self._why_unread(outline, hit, now)
+        if model.prices is None:
+            return Miss(cause, detail, tokens, None)
+        rates = model.prices.rates(usage.input_tokens, usage.surcharges)
+        written = min(tokens, usage.cache_write_tokens or 0)
+        paid = written * rates.write_at(marked[-1].ttl if marked else None) + (tokens - written) * rates.input
+        return Miss(cause, detail, tokens, paid - tokens * rates.read)
+
+    def _why_unread(self, outline: Outline, hit: Entry | None, now: float) -> tuple[Cause, str]:
+        rules = outline.model.rules
+        if not self._entries:
+            size = round(outline.blocks[self._sent.through].end * self._sent.scale)
+            if rules.min_tokens is None or size < rules.min_tokens * 1.25:
+                minimum = f"{rules.min_tokens:,}" if rules.min_tokens else "not known"
+                return Cause.UNDER_MINIMUM, f"the marked prefix was about {size:,} tokens, and the minimum is {minimum}"
+            return Cause.PROVIDER, "the provider cached nothing of the last request"
+        entry = self._entries[-1]
+        if now >= entry.expires_at:
+            return Cause.EXPIRED, f"unused for {now - entry.used_at:,.0f} s, with a TTL of {entry.ttl}"
+        if hit is None or hit.index < entry.index:
+            return Cause.BEYOND_LOOKBACK, f"no {entry.ttl} marker looks back as far as the entry at block {entry.index}"
+        return Cause.PROVIDER, "the entry was live and in reach, and the provider did not serve it"
+
+    def _end_wait(self, outline: Outline, plan: Plan, usage: Usage | None, now: float) -> None:
+        sent, (steps, turns, pauses) = self._sent, self._pace
+        if not steps:
+            self._observe(Opened(outline.head_digest, now, bool(usage and usage.cache_read_tokens)))
+        elif self._waiting:
+            kind, gap_s, ttls = self._waiting.kind, max(0.0, now - sent.started_at), outline.model.rules.ttls
+            repeated = outline.blocks[plan.shared - 1].end * sent.scale if plan.shared else 0
+            self._observe(WaitEnded(kind, sent.tokens, self._pace, gap_s, min(1.0, repeated / max(1, sent.tokens))))
+            turns += kind == "user"
+            if ttls and gap_s >= ttl_seconds(ttls[0]):
+                pauses = (*pauses, (kind, round(gap_s)))[-_MAX_PAUSES:]
+        self._pace, self._waiting = Pace(steps + 1, turns, pauses), None
+
+    def _observe(self, observation: Observation) -> None:
+        self._observations.append(observation)
+        del self._observations[:-_MAX_OBSERVATIONS]
+
+
+def _standing(markers: Sequence[Marker], outline: Outline, count: int) -> Markers:
+    return tuple([marker for marker in markers if 0 <= marker.index < count and outline.blocks[marker.index].markable])
+
+
+def _cached(usage: Usage | None) -> int | None:
+    if usage is None or (usage.cache_read_tokens is None and usage.cache_write_tokens is None):
+        return None
+    return usage.input_tokens - usage.uncached_tokens
+
+
+def _hit(outline: Outline, plan: Plan, marked: Markers, now: float) -> Entry | None:
+    """The deepest entry that the request should read. A longer TTL is never counted on to read a shorter one."""
+    blocks, lookback = outline.blocks, outline.model.rules.lookback
+    for entry in reversed(plan.entries):
+        for index, ttl in marked if entry.expires_at > now else ():
+            near = blocks[index].position - blocks[entry.index].position < lookback
+            if index >= entry.index and (near or plan.automatic) and ttl_seconds(ttl) <= ttl_seconds(entry.ttl):
+                return entry
+    return None
+
+
+def _entries_after(plan: Plan, marked: Markers, hit: Entry | None, miss: Miss | None, now: float) -> tuple[Entry, ...]:
+    """A read renews the hit and the marked entries inside it. Only the markers beyond it write."""
+    lost = miss is not None and miss.cause is Cause.PROVIDER
+    entries = {} if lost else {entry.index: entry for entry in plan.entries}
+    read_through = -1
+    if hit and not lost:
+        read_through = hit.index
+        entries[hit.index] = Entry(hit.index, hit.ttl, now)
+    for index, ttl in marked:
+        if index > read_through and ttl:
+            entries[index] = Entry(index, ttl, now)
+        elif index in entries:
+            entries[index] = Entry(index, entries[index].ttl, now)
+    kept = sorted(entries.values(), key=lambda entry: (entry.used_at, entry.index))[-_MAX_ENTRIES:]
+    return tuple(sorted(kept))
+
+
+def _sent(outline: Outline, plan: Plan, marked: Markers, usage: Usage | None, scale: float, now: float) -> _Sent:
+    estimate = outline.blocks[-1].end if len(outline) else 0
+    # A request that ran several model calls reports their sum, which is no measure of the prompt.
+    measured = usage if usage and usage.input_tokens and len(usage.parts) < 2 and not usage.web_searches else None
+    tokens = measured.input_tokens if measured else round(estimate * scale)
+    scale = tokens / estimate if estimate else scale
+    managed = plan.policy.enabled and not outline.model.rules.slots
+    through = marked[-1].index if marked else plan.lasting - 1 if managed else -1
+    cached = _cached(measured)
+    if cached is None or not marked:
+        cached = round(outline.blocks[through].end * scale) if through >= 0 else 0
+    rates = rates_for(outline.model, tokens)
+    price = cached * rates.read + (tokens - cached) * rates.input
+    saving = cached * (rates.write_at() - rates.read)
+    return _Sent(now, tokens, scale, cached, through, len(outline), plan.purpose == "summary", price, saving)
