@@ -165,7 +165,8 @@ class PrefixCache:
     def _bill(self, blocks: Sequence[Block], writers: Sequence[Mark], held: Sequence[Mark], now: float) -> Receipt:
         """Bill each token once: as a read, or at the longest write that covers it."""
         hit = max(held)[0] if held else -1
-        covered, read, written, entries = 0, 0, {}, []
+        covered, read, entries = 0, 0, []
+        written: dict[str, int] = {}
         for ttl in reversed(self.rules.ttls):
             # Where TTLs come in any order, a longer one rewrites what only a shorter one holds.
             usable = hit

@@ -1,0 +1,1 @@
+"""The protocols, and the paths at which they are served."""

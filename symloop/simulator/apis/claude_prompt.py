@@ -1,0 +1,118 @@
+"""Reading a Messages request into a prompt: what counts, and which changes lose the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Set
+
+from symloop.simulator.apis import claude_checks as checks
+from symloop.simulator.apis.base import as_parts, text_of, without
+from symloop.simulator.apis.claude_thinking import THINKING, Thoughts
+from symloop.simulator.apis.claude_traits import traits_of
+from symloop.simulator.prompt import CALL_TOKENS, Prompt
+from symloop.simulator.wire import Json, compact
+
+_WEB_TOOLS = ("web_search", "web_fetch")
+
+
+class ClaudeReader:
+    def __init__(self, body: Json, prompt: Prompt) -> None:
+        self._body = body
+        self._prompt = prompt
+        self._has_images = False
+        self._has_citations = False
+
+    def read(self, paused_texts: Set[int], settings_keep_system: bool) -> None:
+        body, prompt, traits = self._body, self._prompt, traits_of(self._prompt.model.id)
+        tools, system = body.get("tools") or [], as_parts(body.get("system") or None)
+        checks.check_settings(body, prompt, traits)
+        checks.check_tools(tools)
+        checks.check_blocks(system, "system", "system")
+        speeches = checks.speeches_of(body["messages"])
+        checks.check_order(speeches, traits, paused_texts)
+        thoughts = Thoughts(body, speeches, traits)
+        unseen, prompt.sign = thoughts.unseen(), thoughts.sign
+
+        web_tools = self._add_tools(tools)
+        system_start, config = len(prompt), body.get("output_config") or {}
+        schema = compact(config["format"]) if config.get("format") else ""
+        prompt.depend_on((web_tools, body.get("speed") == "fast", schema), tokens=prompt.count.text(schema))
+        for block in system:
+            self._add(block)
+        messages_start = len(prompt)
+        for speech in speeches:
+            prompt.turn(speech.role)
+            for block in speech.blocks:
+                if id(block) in unseen:
+                    prompt.skip()
+                    continue
+                self._add(block)
+                if speech.role == "user" and block["type"] == "text":
+                    prompt.request.prompt = block["text"]
+
+        thinking, choice = body.get("thinking") or {}, body.get("tool_choice") or {"type": "auto"}
+        effort = thinking.get("type"), thinking.get("budget_tokens"), config.get("effort") or "high"
+        calling = choice["type"], choice.get("name"), bool(choice.get("disable_parallel_tool_use"))
+        prompt.depend_on(effort, since=messages_start if settings_keep_system else 0)
+        prompt.depend_on(self._has_citations, since=system_start)
+        prompt.depend_on((calling, self._has_images), since=messages_start)
+        if body.get("cache_control"):
+            prompt.automatic = checks.ttl_of(body["cache_control"], prompt)
+        checks.check_markers(prompt)
+
+    def _add_tools(self, tools: list[Json]) -> list[Json]:
+        """Returns the web tools, which the provider explains with the instructions."""
+        web_tools = []
+        for tool in tools:
+            definition = without(tool, "cache_control")
+            self._prompt.request.tools.append(tool.get("name") or tool["type"])
+            if (tool.get("type") or "").startswith(_WEB_TOOLS):
+                web_tools.append(definition)
+                self._prompt.skip()
+            elif tool.get("defer_loading"):
+                self._prompt.skip()
+            else:
+                self._prompt.add_tool(compact(definition))
+            self._mark(tool)
+        return web_tools
+
+    def _add(self, block: Json) -> None:
+        kind = block["type"]
+        self._prompt.add(*self._measure(block), kind if kind in ("tool_use", "tool_result") else None)
+        if kind not in THINKING:
+            self._prompt.boundaries.append(len(self._prompt) - 1)
+            self._mark(block)
+
+    def _mark(self, block: Json) -> None:
+        if block.get("cache_control") is not None:
+            self._prompt.mark(checks.ttl_of(block["cache_control"], self._prompt))
+
+    def _measure(self, block: Json) -> tuple[Hashable, int]:
+        """What the cache compares, and the tokens."""
+        kind, count = block["type"], self._prompt.count
+        if kind == "text":
+            return block["text"], count.text(block["text"])
+        if kind == "tool_use":
+            call = block["name"] + compact(block["input"])
+            return (block["id"], call), CALL_TOKENS + count.text(call)
+        if kind == "tool_result":
+            parts = as_parts(block.get("content"))
+            self._prompt.request.results.append(text_of(parts))
+            content, tokens = [block["tool_use_id"], bool(block.get("is_error"))], CALL_TOKENS
+            for part_content, part_tokens in map(self._measure, parts):
+                content.append(part_content)
+                tokens += part_tokens
+            return tuple(content), tokens
+        if kind == "thinking":
+            return (kind, block["thinking"]), count.text(block["thinking"])
+        encoded = compact(without(block, "cache_control"))
+        if kind == "image":
+            self._has_images = True
+            return encoded, count.image(block["source"].get("data"))
+        if kind == "document":
+            source = block["source"]
+            self._has_citations |= bool((block.get("citations") or {}).get("enabled"))
+            if source["type"] == "text":
+                return encoded, count.text(source["data"])
+            if source["type"] != "content":
+                return encoded, count.pdf(source.get("data"))
+        return encoded, count.text(encoded)

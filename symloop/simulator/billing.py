@@ -1,0 +1,42 @@
+"""The provider's own arithmetic. It reads the price list, and shares no code with the client that it judges."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from symloop.simulator.output import Output
+from symloop.simulator.prefix_cache import Receipt
+from symloop.simulator.prompt import Prompt
+
+
+class Charge(NamedTuple):
+    input_pico: int = 0
+    output_pico: int = 0
+    tokens: int = 0
+
+    @property
+    def pico(self) -> int:
+        return self.input_pico + self.output_pico
+
+    def replacing(self, old: Charge, new: Charge) -> Charge:
+        return Charge(*(total - before + after for total, before, after in zip(self, old, new, strict=True)))
+
+
+def web_searches(output: Output) -> int:
+    kinds = [(block.get("type"), block.get("name")) for block in output.reply.blocks]
+    return kinds.count(("server_tool_use", "web_search"))
+
+
+def charge_for(prompt: Prompt, receipt: Receipt, output: Output | None = None) -> Charge:
+    output_tokens, searches = (output.tokens, web_searches(output)) if output else (0, 0)
+    tokens = prompt.tokens + output_tokens
+    prices = prompt.model.prices
+    if prices is None:
+        return Charge(tokens=tokens)
+    rates = next((tier for above, tier in reversed(prices.tiers) if prompt.tokens > above), prices.base)
+    factor = math.prod(prices.surcharges.get(name, 1) for name in prompt.surcharges)
+    input_pico = receipt.uncached * rates.input + receipt.read * rates.read
+    input_pico += sum(written * rates.write.get(ttl, rates.input) for ttl, written in receipt.written.items())
+    output_pico = math.ceil(output_tokens * rates.output * factor) + searches * prices.web_search
+    return Charge(math.ceil(input_pico * factor), output_pico, tokens)

@@ -1,0 +1,64 @@
+"""The simulator as an HTTP server on 127.0.0.1, with a thread and an event loop of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from aiohttp import web
+
+from symloop.errors import ConfigError
+from symloop.simulator.wire import MAX_BODY_BYTES, Handler
+
+_BACKLOG = 2048
+
+
+@contextmanager
+def serve(handle: Handler, port: int) -> Iterator[str]:
+    try:
+        listener = socket.create_server(("127.0.0.1", port), backlog=_BACKLOG)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"port={port} cannot be used: {error}. Choose another, or 0 for any free one.") from None
+    stop: Future[None] = Future()
+    with listener, ThreadPoolExecutor(1, "simulator") as thread:
+        serving = thread.submit(asyncio.run, _run(handle, listener, stop))
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            stop.set_result(None)
+            serving.result()
+
+
+async def _run(handle: Handler, listener: socket.socket, stop: Future[None]) -> None:
+    server = web.Server(partial(_reply, handle), access_log=None)
+    runner = web.ServerRunner(server, shutdown_timeout=0.01)
+    await runner.setup()
+    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+    await asyncio.wrap_future(stop)
+    await runner.cleanup()
+
+
+async def _reply(handle: Handler, request: web.BaseRequest) -> web.StreamResponse:
+    outgoing = web.StreamResponse()
+    with suppress(ConnectionError):  # The client may leave at any point.
+        raw = bytearray()
+        async for chunk in request.content.iter_any():
+            if len(raw) <= MAX_BODY_BYTES:
+                raw += chunk
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        response = await handle(request.method, request.path, headers, bytes(raw))
+        outgoing.set_status(response.status)
+        outgoing.headers.update({"content-type": response.content_type, **response.headers})
+        if response.ending != "unanswered":
+            await outgoing.prepare(request)
+            for chunk in response.chunks:
+                await outgoing.write(chunk)
+        while response.ending == "stalled" and request.transport:
+            await asyncio.sleep(0.05)
+        if response.ending != "complete" and request.transport:
+            request.transport.close()
+    return outgoing

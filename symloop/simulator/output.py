@@ -1,0 +1,79 @@
+"""A scripted reply as the model delivers it: counted, and cut at the request's limit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from symloop.simulator.prompt import CALL_TOKENS, Prompt
+from symloop.simulator.script import Reply
+from symloop.simulator.wire import compact
+
+_PIECE_CHARACTERS, _MOST_PIECES = 12, 32
+
+
+class MadeCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    reply: Reply
+    thinking: str | None
+    text: str
+    calls: list[MadeCall]
+    stop: str
+    """In Claude's words, unless the script gave another."""
+    tokens: int
+    thinking_tokens: int
+
+
+def generate(reply: Reply, prompt: Prompt, call_prefix: str) -> Output:
+    if prompt.prewarm:
+        return Output(Reply(), None, "", [], "max_tokens", 0, 0)
+    arguments = [
+        call.arguments if isinstance(call.arguments, str) else compact(dict(call.arguments)) for call in reply.calls
+    ]
+    parts = [reply.thinking or "", reply.text, *arguments]
+    tokens = reply.output_tokens
+    if tokens is None:
+        counted = [*parts, *(call.name for call in reply.calls), *map(compact, reply.blocks)]
+        tokens = sum(map(prompt.count.text, counted)) + CALL_TOKENS * len(reply.calls)
+    stop = reply.stop or ("tool_use" if reply.calls else "end_turn")
+    for limit, reason in _limits(prompt):
+        if tokens > limit:
+            parts, tokens, stop = _first(parts, sum(map(len, parts)) * limit // tokens), limit, reason
+    thinking, text, *arguments = parts + [""] * (2 - len(parts))
+    calls = [
+        MadeCall(call.id or call_prefix + prompt.new_id(number), call.name, written)
+        for number, (call, written) in enumerate(zip(reply.calls, arguments, strict=False))
+    ]
+    thinking_tokens = min(tokens, prompt.count.text(thinking))
+    return Output(reply, None if reply.thinking is None else thinking, text, calls, stop, tokens, thinking_tokens)
+
+
+def pieces(text: str) -> list[str]:
+    """The text as a stream delivers it."""
+    size = max(_PIECE_CHARACTERS, len(text) // _MOST_PIECES)
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+def _limits(prompt: Prompt) -> Iterator[tuple[int, str]]:
+    rules = prompt.model.rules
+    if limit := prompt.output_limit or rules.max_output_tokens:
+        yield limit, "max_tokens"
+    if rules.context_window:
+        yield rules.context_window - prompt.tokens, "model_context_window_exceeded"
+
+
+def _first(parts: list[str], characters: int) -> list[str]:
+    kept = []
+    for part in parts:
+        kept.append(part[:characters])
+        characters -= len(part)
+        if characters < 0:
+            break
+    return kept

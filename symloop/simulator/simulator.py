@@ -1,0 +1,252 @@
+"""The simulator: it takes a request in, looks it up in the cache, bills it and plays the script."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import itertools
+import random
+import threading
+from collections.abc import Awaitable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import TYPE_CHECKING
+
+from symloop.clock import SYSTEM_CLOCK, Clock
+from symloop.errors import ConfigError
+from symloop.models import Model, find_model
+from symloop.money import to_usd
+from symloop.simulator.apis.base import Api, Turn, require
+from symloop.simulator.apis.routes import Routes, model_list
+from symloop.simulator.billing import Charge, charge_for
+from symloop.simulator.output import generate
+from symloop.simulator.prefix_cache import PrefixCache, Receipt, Switches
+from symloop.simulator.prompt import Prompt
+from symloop.simulator.script import DEFAULT_REPLY, Call, Fault, Item, Reply, Request, Script, as_reply
+from symloop.simulator.wire import MAX_BODY_BYTES, Rejection, Response
+
+if TYPE_CHECKING:
+    import anthropic
+    import httpx2
+    import openai
+
+_KEY = "simulated"
+_IN_PROCESS_URL = "http://simulator.invalid"
+_NO_CHARGE = Charge()
+
+
+@dataclass(slots=True)
+class _Tab:
+    """A request that was accepted, and what stands on the bill for it."""
+
+    prompt: Prompt
+    cache: PrefixCache
+    receipt: Receipt
+    charge: Charge = _NO_CHARGE
+
+
+class Simulator:
+    """Model providers in a box. One instance can be used from several threads and event loops at once."""
+
+    def __init__(
+        self,
+        script: Script | None = None,
+        clock: Clock | None = None,
+        bytes_per_token: float = 4,
+        miss_rate: float = 0.0,
+        seed: int = 0,
+        latency_s: float = 0.0,
+        keep_requests: bool = True,
+        *,
+        writes_below_hit: bool = False,
+        long_marker_reads_short_entry: bool = False,
+        reads_inside_tool_runs: bool = False,
+        settings_keep_system: bool = False,
+        openrouter_hosts: int = 1,
+    ) -> None:
+        for name, value, valid, rule in (
+            ("bytes_per_token", bytes_per_token, bytes_per_token >= 1, "at least 1"),
+            ("miss_rate", miss_rate, 0 <= miss_rate <= 1, "from 0 to 1"),
+            ("latency_s", latency_s, latency_s >= 0, "at least 0"),
+            ("openrouter_hosts", openrouter_hosts, openrouter_hosts >= 1, "at least 1"),
+        ):
+            if not valid:
+                raise ConfigError(f"{name}={value!r} must be {rule}.")
+        self.script = script
+        self.clock = clock or SYSTEM_CLOCK
+        self.bytes_per_token = bytes_per_token
+        self.miss_rate = miss_rate
+        self.latency_s = latency_s
+        self.keep_requests = keep_requests
+        self.requests: list[Request] = []
+        """Every request to a model, rejected ones too."""
+        self.count_requests: list[Request] = []
+        """The requests that only counted tokens."""
+        self._switches = Switches(writes_below_hit, long_marker_reads_short_entry, reads_inside_tool_runs)
+        self._routes = Routes(settings_keep_system, openrouter_hosts)
+        self._random = random.Random(seed)
+        self._numbers = itertools.count(1)
+        self._caches: dict[tuple[Model, int], PrefixCache] = {}
+        self._total = _NO_CHARGE
+        self._lock = threading.RLock()
+
+    @property
+    def script(self) -> Script | None:
+        """Items that are played in order, or a function of the request."""
+        return self._script
+
+    @script.setter
+    def script(self, script: Script | None) -> None:
+        self._script = [script] if isinstance(script, str | Call | Reply | Fault) else script
+        self._items: Iterator[Item] = iter(() if self._script is None or callable(self._script) else self._script)
+
+    @property
+    def bill(self) -> Decimal:
+        """USD, exact. A request counts from the moment that it is accepted, even if the client then leaves."""
+        return to_usd(self._total.pico)
+
+    @property
+    def input_bill(self) -> Decimal:
+        return to_usd(self._total.input_pico)
+
+    @property
+    def billed_tokens(self) -> int:
+        """Input and output, cached or not."""
+        return self._total.tokens
+
+    def http_client(self) -> httpx2.AsyncClient:
+        """A client whose requests come here in process, whatever their host."""
+        import httpx2
+
+        from symloop.simulator.in_process import Transport
+
+        return httpx2.AsyncClient(transport=Transport(self._handle), base_url=_IN_PROCESS_URL, timeout=600)
+
+    def anthropic(self) -> anthropic.AsyncAnthropic:
+        import anthropic
+
+        return anthropic.AsyncAnthropic(api_key=_KEY, base_url=_IN_PROCESS_URL, http_client=self.http_client())
+
+    def openai(self) -> openai.AsyncOpenAI:
+        import openai
+
+        return openai.AsyncOpenAI(api_key=_KEY, base_url=f"{_IN_PROCESS_URL}/v1", http_client=self.http_client())
+
+    def serve(self, port: int = 0) -> AbstractContextManager[str]:
+        """Serve on loopback, from a thread of its own, and give the URL."""
+        from symloop.simulator.loopback import serve
+
+        return serve(self._handle, port)
+
+    @staticmethod
+    def environ(url: str) -> dict[str, str]:
+        """The variables that point the SDKs at a simulator."""
+        paths = {"ANTHROPIC": "", "OPENAI": "/v1", "OPENROUTER": "/api/v1"}
+        urls = {f"{provider}_BASE_URL": url + path for provider, path in paths.items()}
+        return urls | {f"{provider}_API_KEY": _KEY for provider in paths}
+
+    async def _handle(self, method: str, path: str, headers: Mapping[str, str], raw: bytes) -> Response:
+        if (method, path) == ("GET", "/simulator/bill"):
+            totals = {"bill": f"{self.bill:f}", "input_bill": f"{self.input_bill:f}"}
+            return Response.of({**totals, "billed_tokens": self.billed_tokens})
+        if method == "GET" and path in ("/v1/models", "/api/v1/models"):
+            return Response.of(model_list())
+        if method != "POST" or not (found := self._routes.find(path)):
+            return self._routes.messages.refuse(Rejection(f"The simulator does not serve {method} {path}.", 404))
+        api, route = found
+        request = Request(api.platform, raw, headers, self.clock.now())
+        if self.keep_requests:
+            (self.count_requests if "count" in route else self.requests).append(request)
+        try:
+            prompt = self._read(api, route, request)
+            response = Response.of(api.size(prompt)) if prompt.counting else await self._answer(api, prompt)
+        except Rejection as rejection:
+            request.error, response = str(rejection), api.refuse(rejection)
+        request.status = response.status
+        return response
+
+    def _read(self, api: Api, route: Mapping[str, str], request: Request) -> Prompt:
+        from pydantic_core import from_json  # Like the providers, and unlike `json`, it refuses a lone surrogate.
+
+        if not (request.headers.get("authorization", "").partition(" ")[2] or request.headers.get("x-api-key")):
+            raise Rejection("An API key is required. The simulator accepts any.", 401)
+        if len(request.raw) > MAX_BODY_BYTES:
+            raise Rejection("Request exceeds the maximum size", 413)
+        try:
+            body = from_json(request.raw, allow_inf_nan=False)
+            require(isinstance(body, dict), "The request body must be a JSON object.")
+            request.body = body
+            request.model = api.model_id(request, route)
+            model = find_model(f"{api.platform}:{request.model}")
+            prompt = Prompt(request, model, self.bytes_per_token, counting="count" in route)
+            prompt.stream |= "stream" in route
+            api.read(prompt)
+        except KeyError as missing:
+            raise Rejection(f"{missing.args[0]}: Field required") from None
+        except (AttributeError, TypeError, ValueError) as error:
+            raise Rejection(f"The request body is not valid: {error}") from None
+        request.markers, request.automatic = tuple(prompt.markers), prompt.automatic
+        if not prompt.counting and prompt.tokens > (window := model.rules.context_window or prompt.tokens):
+            too_long = f"prompt is too long: {prompt.tokens} tokens > {window} maximum"
+            raise Rejection(too_long, code="context_length_exceeded")
+        return prompt
+
+    async def _answer(self, api: Api, prompt: Prompt) -> Response:
+        item = DEFAULT_REPLY if prompt.prewarm else self._next_item(prompt.request)
+        _raise_status(item)
+        tab = self._accept(api, prompt)
+        if inspect.isawaitable(item):
+            item = await item
+            try:
+                _raise_status(item)
+            except Rejection:
+                self._charge(tab, _NO_CHARGE)
+                raise
+        output = generate(as_reply(item), prompt, api.call_prefix)
+        prompt.request.output_tokens = output.tokens
+        self._charge(tab, _NO_CHARGE if api.is_free(output) else charge_for(prompt, tab.receipt, output))
+        try:
+            # Even with no latency, requests that were sent together all look at the cache before any has written.
+            await (self.clock.sleep(self.latency_s) if self.latency_s else asyncio.sleep(0))
+        finally:
+            with self._lock:
+                tab.cache.publish(tab.receipt)
+        turn = Turn(f"{next(self._numbers):024d}", prompt, tab.receipt, output, tab.charge)
+        return api.respond(turn, item if isinstance(item, Fault) else None)
+
+    def _next_item(self, request: Request) -> Item | Awaitable[Item]:
+        if callable(self._script):
+            return self._script(request)
+        with self._lock:
+            return next(self._items, DEFAULT_REPLY)
+
+    def _accept(self, api: Api, prompt: Prompt) -> _Tab:
+        request, prefixes = prompt.request, prompt.prefixes()
+        with self._lock:
+            key = prompt.model, api.host(prompt)
+            cache = self._caches.setdefault(key, PrefixCache(prompt.model.rules, self._switches))
+            receipt = cache.begin(
+                prefixes,
+                prompt.markers,
+                request.started_at,
+                automatic=prompt.automatic,
+                boundaries=prompt.boundaries,
+                miss=self._random.random() < self.miss_rate,
+            )
+        request.input_tokens, request.read_tokens = prompt.tokens, receipt.read
+        request.write_tokens = sum(receipt.written.values())
+        tab = _Tab(prompt, cache, receipt._replace(uncached=prompt.tokens - receipt.read - request.write_tokens))
+        self._charge(tab, charge_for(prompt, tab.receipt))
+        return tab
+
+    def _charge(self, tab: _Tab, charge: Charge) -> None:
+        with self._lock:
+            self._total = self._total.replacing(tab.charge, charge)
+        tab.charge, tab.prompt.request.cost = charge, to_usd(charge.pico)
+
+
+def _raise_status(item: object) -> None:
+    if isinstance(item, Fault) and item.kind == "status":
+        message = f"Simulated error {item.http_status}"
+        raise Rejection(message, item.http_status, code=item.error_code, retry_after_s=item.retry_after_s)
