@@ -10,6 +10,9 @@ from symloop.simulator.prompt import CALL_TOKENS, Prompt
 from symloop.simulator.script import Reply
 from symloop.simulator.wire import compact
 
+REASONED = "sim"
+"""Starts the ids of a reply that had thinking, so that its absence from a later request can be seen."""
+
 _PIECE_CHARACTERS, _MOST_PIECES = 12, 32
 
 
@@ -21,6 +24,7 @@ class MadeCall(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Output:
+    id: str
     reply: Reply
     thinking: str | None
     text: str
@@ -33,7 +37,7 @@ class Output:
 
 def generate(reply: Reply, prompt: Prompt, call_prefix: str) -> Output:
     if prompt.prewarm:
-        return Output(Reply(), None, "", [], "max_tokens", 0, 0)
+        return Output("", Reply(), None, "", [], "max_tokens", 0, 0)
     arguments = [
         call.arguments if isinstance(call.arguments, str) else compact(dict(call.arguments)) for call in reply.calls
     ]
@@ -47,12 +51,13 @@ def generate(reply: Reply, prompt: Prompt, call_prefix: str) -> Output:
         if tokens > limit:
             parts, tokens, stop = _first(parts, sum(map(len, parts)) * limit // tokens), limit, reason
     thinking, text, *arguments = parts + [""] * (2 - len(parts))
+    own_id = ("" if reply.thinking is None else REASONED) + prompt.new_id()
     calls = [
-        MadeCall(call.id or call_prefix + prompt.new_id(number), call.name, written)
+        MadeCall(call.id or f"{call_prefix}{own_id}{number}", call.name, written)
         for number, (call, written) in enumerate(zip(reply.calls, arguments, strict=False))
     ]
-    thinking_tokens = min(tokens, prompt.count.text(thinking))
-    return Output(reply, None if reply.thinking is None else thinking, text, calls, stop, tokens, thinking_tokens)
+    thought = None if reply.thinking is None else thinking
+    return Output(own_id, reply, thought, text, calls, stop, tokens, min(tokens, prompt.count.text(thinking)))
 
 
 def pieces(text: str) -> list[str]:

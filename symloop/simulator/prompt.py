@@ -61,6 +61,9 @@ class Prompt:
         """The next blocks are this speaker's. Neighbours with one role are one turn."""
         if role == self._role:
             return
+        if self._role is None and self.request.tools:
+            # Recorded bills show the provider's guide to tools after the instructions, outside their marker.
+            self._tokens += min(_TOOL_GUIDE_TOKENS, self.model.rules.tool_overhead_tokens)
         self._role, self._run = role, None
         self._tokens += _TURN_TOKENS
         if role == "assistant":
@@ -75,9 +78,8 @@ class Prompt:
         self._tokens += tokens
         self._blocks.append(((self._role, content), self._tokens, self._position))
 
-    def add_tool(self, definition: str) -> None:
-        guide = 0 if self._tokens else min(_TOOL_GUIDE_TOKENS, self.model.rules.tool_overhead_tokens)
-        self.add(definition, guide + self.count.text(definition))
+    def add_text(self, text: str) -> None:
+        self.add(text, self.count.text(text))
 
     def skip(self) -> None:
         """Give an index to a block that the model does not see."""
@@ -102,6 +104,6 @@ class Prompt:
             prefixes.append(Prefix(digest, tokens, position))
         return prefixes
 
-    def new_id(self, label: object) -> str:
+    def new_id(self) -> str:
         """An id that depends only on the conversation, so that a run repeats whatever else is running."""
-        return fingerprint(self._blocks[-1:], len(self), label)
+        return fingerprint(self._blocks[-1:], len(self))

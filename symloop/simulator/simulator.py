@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from symloop.clock import SYSTEM_CLOCK, Clock
 from symloop.errors import ConfigError
@@ -27,9 +27,9 @@ from symloop.simulator.script import DEFAULT_REPLY, Call, Fault, Item, Reply, Re
 from symloop.simulator.wire import MAX_BODY_BYTES, Rejection, Response
 
 if TYPE_CHECKING:
-    import anthropic
     import httpx2
-    import openai
+    from anthropic import AsyncAnthropic, AsyncAnthropicBedrock, AsyncAnthropicVertex
+    from openai import AsyncOpenAI
 
 _KEY = "simulated"
 _IN_PROCESS_URL = "http://simulator.invalid"
@@ -123,15 +123,32 @@ class Simulator:
 
         return httpx2.AsyncClient(transport=Transport(self._handle), base_url=_IN_PROCESS_URL, timeout=600)
 
-    def anthropic(self) -> anthropic.AsyncAnthropic:
+    def anthropic(self) -> AsyncAnthropic:
         import anthropic
 
-        return anthropic.AsyncAnthropic(api_key=_KEY, base_url=_IN_PROCESS_URL, http_client=self.http_client())
+        return anthropic.AsyncAnthropic(api_key=_KEY, **self._connection())
 
-    def openai(self) -> openai.AsyncOpenAI:
+    def openai(self) -> AsyncOpenAI:
         import openai
 
-        return openai.AsyncOpenAI(api_key=_KEY, base_url=f"{_IN_PROCESS_URL}/v1", http_client=self.http_client())
+        return openai.AsyncOpenAI(api_key=_KEY, **self._connection("/v1"))
+
+    def openrouter(self) -> AsyncOpenAI:
+        return self.openai().with_options(base_url=f"{_IN_PROCESS_URL}/api/v1")
+
+    def bedrock(self) -> AsyncAnthropicBedrock:
+        """The SDK needs botocore to read this client's streams."""
+        import anthropic
+
+        return anthropic.AsyncAnthropicBedrock(aws_region="us-east-1", api_key=_KEY, **self._connection())
+
+    def vertex(self) -> AsyncAnthropicVertex:
+        import anthropic
+
+        return anthropic.AsyncAnthropicVertex(region="global", project_id=_KEY, access_token=_KEY, **self._connection())
+
+    def _connection(self, path: str = "") -> dict[str, Any]:
+        return {"base_url": _IN_PROCESS_URL + path, "http_client": self.http_client()}
 
     def serve(self, port: int = 0) -> AbstractContextManager[str]:
         """Serve on loopback, from a thread of its own, and give the URL."""

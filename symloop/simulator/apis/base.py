@@ -145,6 +145,10 @@ def text_of(parts: list[Json]) -> str:
     return "".join([part.get("text", "") for part in parts])
 
 
+def last_text(parts: list[Json], otherwise: str) -> str:
+    return next((part["text"] for part in reversed(parts) if "text" in part), otherwise)
+
+
 def without(fields: Json, key: str) -> Json:
     return {name: value for name, value in fields.items() if name != key} if key in fields else fields
 

@@ -71,7 +71,7 @@ class ClaudeReader:
             elif tool.get("defer_loading"):
                 self._prompt.skip()
             else:
-                self._prompt.add_tool(compact(definition))
+                self._prompt.add_text(compact(definition))
             self._mark(tool)
         return web_tools
 

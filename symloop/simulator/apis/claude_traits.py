@@ -15,6 +15,7 @@ class Traits(NamedTuple):
     refuses_system_messages: bool
     binds_thinking: bool
     strips_old_thinking: bool
+    predates_current_version: bool
 
 
 @lru_cache(maxsize=256)
@@ -33,4 +34,5 @@ def traits_of(model_id: str) -> Traits:
         refuses_system_messages=not (large or latest or (line == "opus" and version >= (4, 8))),
         binds_thinking=latest,
         strips_old_thinking=version < ((4, 5) if line == "opus" else (4, 6)),
+        predates_current_version=version < (4, 7),
     )

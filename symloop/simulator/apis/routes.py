@@ -6,9 +6,18 @@ import re
 from collections.abc import Mapping
 
 from symloop.simulator.apis.base import Api
+from symloop.simulator.apis.chat import Chat
+from symloop.simulator.apis.clouds import Bedrock, Vertex
 from symloop.simulator.apis.messages import Messages
+from symloop.simulator.apis.openrouter import OpenRouter
+from symloop.simulator.apis.responses import Responses
 from symloop.simulator.wire import Json
 
+_BEDROCK = r"/model/(?P<model>.+)/(invoke|(?P<stream>invoke-with-response-stream)|(?P<count>count-tokens))"
+_VERTEX = (
+    r"(/v1)?/projects/[^/]+/locations/[^/]+/publishers/anthropic/models/"
+    r"((?P<count>count-tokens)|(?P<model>[^/]+)):(rawPredict|(?P<stream>streamRawPredict))"
+)
 _LISTED_MODELS = ("claude-opus-5-6", "claude-sonnet-5-6", "claude-haiku-5-5", "gpt-6.2-sol", "gpt-6.1-terra")
 
 
@@ -17,6 +26,11 @@ class Routes:
         self.messages = Messages(settings_keep_system)
         self._apis: dict[str, Api] = {
             r"/v1/messages(?P<count>/count_tokens)?": self.messages,
+            r"/v1/responses(?P<count>/input_tokens)?": Responses(),
+            r"/v1/chat/completions": Chat(),
+            r"/api/v1/chat/completions": OpenRouter(settings_keep_system, openrouter_hosts),
+            _BEDROCK: Bedrock(settings_keep_system),
+            _VERTEX: Vertex(settings_keep_system),
         }
 
     def find(self, path: str) -> tuple[Api, Mapping[str, str]] | None:
