@@ -61,6 +61,11 @@ class ProviderError(SymloopError):
         self.retry_after_s = retry_after_s
         self.maybe_billed = maybe_billed
 
+    @property
+    def blames_request(self) -> bool:
+        """Whether the provider rejected what was asked, so that asking again, or elsewhere, would not help."""
+        return self.status in (400, 413, 422)
+
 
 class ToolError(Exception):
     """Raise this in a tool to tell the model what went wrong. Its text becomes the tool's result."""

@@ -25,14 +25,14 @@ def published(platform: str, model_id: str, rules: Rules) -> tuple[Prices | None
         _, info = get_snapshot().find_provider_model(model_id, None, _SELLERS.get(platform, platform), None)
     except LookupError:
         return None, None
-    listed = info.get_prices(datetime.now(UTC))
+    listed: Any = info.get_prices(datetime.now(UTC))
     if listed.input_mtok is None or listed.output_mtok is None:
         return None, info.context_window
     steps = sorted({tier.start for tier in getattr(listed.input_mtok, "tiers", ())})
     prices = Prices(
         _rates(listed, 0, rules),
         tuple((above, _rates(listed, above + 1, rules)) for above in steps),
-        to_pico(Decimal(listed.web_searches_kcount or 0)) // 1000,
+        to_pico(listed.web_searches_kcount or Decimal(0)) // 1000,
         _SURCHARGES.get(platform, {}),
     )
     return prices, info.context_window

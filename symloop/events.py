@@ -1,0 +1,148 @@
+"""What happens in a run. One stream of these feeds streaming, logs, traces, metrics and the terminal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import TYPE_CHECKING, Literal
+
+from symloop.messages import Stop, ToolCall, ToolResult
+from symloop.money import Amount
+from symloop.results import Result
+from symloop.usage import Usage
+
+if TYPE_CHECKING:
+    from symloop.budget import Balance
+    from symloop.cache import Markers, Miss
+
+Purpose = Literal["step", "closing", "summary", "refresh"]
+EpochReason = Literal["compaction", "model", "prefix"]
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    run_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class RunStarted(Event):
+    agent: str
+    session_id: str
+    parent_run_id: str | None
+    parent_call_id: str | None
+    """The tool call of the parent's in which this sub-agent runs."""
+
+
+@dataclass(frozen=True, slots=True)
+class CallStarted(Event):
+    """One attempt at a model call has its hold and is about to be sent."""
+
+    hold_id: str
+    provider: str
+    model: str
+    purpose: Purpose
+    markers: Markers
+    held: Amount
+    max_output_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta(Event):
+    """Provisional: `CallFailed`, or a call that ends as refused, takes back the text since `CallStarted`."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingDelta(Event):
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallFinished(Event):
+    hold_id: str
+    provider: str
+    model: str
+    purpose: Purpose
+    stop: Stop
+    usage: Usage | None
+    """None when the provider reported none, which leaves the whole hold charged as uncertain."""
+    charged: Amount
+    duration_s: float
+    balances: tuple[Balance, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class CallFailed(Event):
+    hold_id: str
+    provider: str
+    model: str
+    kind: str
+    status: int | None
+    uncertain: Amount
+
+
+@dataclass(frozen=True, slots=True)
+class ToolStarted(Event):
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class ToolFinished(Event):
+    call: ToolCall
+    result: ToolResult
+    exception: BaseException | None
+    duration_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class CacheNotice(Event):
+    """Caching does less than was asked, and why."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class CacheMissed(Event):
+    miss: Miss
+
+
+@dataclass(frozen=True, slots=True)
+class EpochStarted(Event):
+    """The request no longer extends the one before, so earlier thinking is dropped and the cache starts again."""
+
+    reason: EpochReason
+    cost: Decimal | None
+    """The input bill of the first call of the new epoch."""
+
+
+@dataclass(frozen=True, slots=True)
+class BudgetWarning(Event):
+    balance: Balance
+
+
+@dataclass(frozen=True, slots=True)
+class HoldExceeded(Event):
+    """The provider billed more than our worst case. The true amount is recorded, and later holds are larger."""
+
+    hold_id: str
+    held: Amount
+    charged: Amount
+
+
+@dataclass(frozen=True, slots=True)
+class SubagentEvent(Event):
+    """An event of a sub-agent, at any depth, as it appears in the stream of a run above it."""
+
+    event: Event
+
+
+@dataclass(frozen=True, slots=True)
+class RunFinished(Event):
+    result: Result
+
+
+@dataclass(frozen=True, slots=True)
+class RunFailed(Event):
+    error: BaseException

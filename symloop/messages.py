@@ -1,0 +1,174 @@
+"""A conversation in no provider's words. Each reply remembers who made it, so it can be replayed exactly."""
+
+from __future__ import annotations
+
+import json
+import mimetypes
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from symloop.errors import ConfigError
+from symloop.usage import Usage
+
+MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+MAX_MEDIA_BYTES = 50 * 2**20
+
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def json_bytes(value: object) -> bytes:
+    return to_json(value).encode(errors="replace")
+
+
+def clean(text: str) -> str:
+    """Replace lone surrogates, which no provider accepts."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+    native: str | None = field(default=None, repr=False)
+    """The block as its provider sent it, in JSON, where that says more than the other fields."""
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image or a PDF."""
+
+    data: bytes = field(repr=False)
+    media_type: str
+
+    def __post_init__(self) -> None:
+        if self.media_type not in MEDIA_TYPES:
+            raise ConfigError(f"Models cannot read {self.media_type!r}. Use one of {', '.join(MEDIA_TYPES)}.")
+        if not isinstance(self.data, bytes) or not 0 < len(self.data) <= MAX_MEDIA_BYTES:
+            raise ConfigError(f"Media data must be bytes, from 1 byte to {MAX_MEDIA_BYTES >> 20} MiB.")
+
+    @classmethod
+    def from_path(cls, path: str | PathLike[str]) -> Media:
+        path = Path(path)
+        # Python learned of WebP only in 3.13.
+        media_type = "image/webp" if path.suffix.lower() == ".webp" else mimetypes.guess_type(path.name)[0]
+        with path.open("rb") as file:
+            return cls(file.read(MAX_MEDIA_BYTES + 1), media_type or path.name)
+
+    @property
+    def is_image(self) -> bool:
+        return self.media_type.startswith("image/")
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    """Reasoning, readable or not. It is valid only for the model and the prefix that produced it."""
+
+    text: str
+    native: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """A block that only its provider understands."""
+
+    native: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments_json: str
+    native: str | None = field(default=None, repr=False)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments; none if the model did not write a JSON object."""
+        try:
+            parsed = json.loads(self.arguments_json)
+        except (ValueError, RecursionError):
+            return {}
+        return parsed if isinstance(parsed, dict) else {}
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    call_id: str
+    content: tuple[Text | Media, ...]
+    is_error: bool = False
+    uncut: str | None = field(default=None, repr=False)
+    """The whole text, where the model sees only a part."""
+
+    @classmethod
+    def error(cls, call: ToolCall, text: str) -> ToolResult:
+        return cls(call.id, (Text(text),), is_error=True)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content if isinstance(part, Text))
+
+
+Block = Text | Media | Thinking | Opaque | ToolCall | ToolResult
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Literal["user", "assistant"]
+    blocks: tuple[Block, ...]
+    origin: str | None = None
+    """The platform whose model wrote it. Native blocks go back only there."""
+    output_tokens: int = 0
+    """What writing it counted. Hidden reasoning makes that more than its text suggests."""
+
+    @classmethod
+    def user(cls, text: str) -> Message:
+        return cls("user", (Text(text),))
+
+    @property
+    def text(self) -> str:
+        return "".join(block.text for block in self.blocks if isinstance(block, Text))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [block for block in self.blocks if isinstance(block, ToolCall)]
+
+    @property
+    def results(self) -> list[ToolResult]:
+        return [block for block in self.blocks if isinstance(block, ToolResult)]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    """A tool as the model is told of it."""
+
+    name: str
+    description: str
+    schema: Mapping[str, Any]
+    native: Mapping[str, Any] | None = None
+    """The whole definition of a tool that the provider runs itself."""
+
+
+class Stop(StrEnum):
+    """Why a reply ended."""
+
+    END = "end"
+    TOOL_USE = "tool_use"
+    PAUSED = "paused"
+    OUTPUT_LIMIT = "output_limit"
+    CONTEXT_FULL = "context_full"
+    REFUSED = "refused"
+    INVALID = "invalid"
+    BUDGET = "budget"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    message: Message
+    stop: Stop
+    usage: Usage | None = None
+    billed: bool = True
+    """False where the provider reports usage but waives it, as for most refusals before any output."""

@@ -1,0 +1,55 @@
+"""How a run ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+from symloop.messages import ToolCall
+from symloop.usage import Usage
+
+if TYPE_CHECKING:
+    from symloop.cache import Miss, Policy
+    from symloop.session import Session
+
+
+class Outcome(StrEnum):
+    DONE = "done"
+    BUDGET_EXHAUSTED = "budget_exhausted"
+    MAX_STEPS = "max_steps"
+    TRUNCATED = "truncated"
+    REFUSED = "refused"
+    AWAITING_APPROVAL = "awaiting_approval"
+    AWAITING_TOOLS = "awaiting_tools"
+    INVALID_OUTPUT = "invalid_output"
+    UNKNOWN_STOP = "unknown_stop"
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """A tool call that waits for a yes or a no. The id names this one call with these arguments."""
+
+    id: str
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    output: Any
+    """The answer: text, or an instance of the agent's `output_type`. None when there is no answer."""
+    outcome: Outcome
+    cost: Decimal | None
+    """USD settled by this call of `run` or `resume`, sub-agents included. None when a model has no price."""
+    uncertain_cost: Decimal | None
+    """USD that stays charged for attempts whose bill is unknown, on top of `cost`."""
+    usage: Usage
+    session: Session
+    steps: int
+    policy: Policy = field(repr=False)
+    """The cache policy that applied. Its `source` is the level that turned caching on or off."""
+    misses: tuple[Miss, ...] = ()
+    approvals: tuple[Approval, ...] = ()
+    tool_errors: tuple[BaseException, ...] = ()
+    """What tools raised, other than `ToolError`. The model saw only the types."""

@@ -1,0 +1,136 @@
+"""The entries of a session's log, and their stored form: JSON, with each value's type under "$"."""
+
+from __future__ import annotations
+
+import json
+from base64 import b64decode, b64encode
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from symloop.errors import StoreError
+from symloop.events import Purpose
+from symloop.messages import Media, Message, Opaque, Stop, Text, Thinking, ToolCall, ToolResult
+from symloop.usage import Usage
+
+
+@dataclass(frozen=True, slots=True)
+class RunBegan:
+    """A prompt began a run. Resuming keeps the id, and with it what per-run budgets have spent."""
+
+    id: str
+    budgets: tuple[dict[str, Any], ...] = ()
+    """The budgets given on the call, which still apply when the run is resumed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Epoch:
+    """From here on requests have this model and prefix."""
+
+    model: str
+    prefix: str
+    stale_messages: int
+    """How many messages come from earlier epochs, and so have lost their thinking."""
+    tools_tokens: int
+    instructions_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One successful model call."""
+
+    purpose: Purpose
+    model: str
+    started_at: float
+    duration_s: float
+    messages: int
+    """How many of the session's messages the request held."""
+    fingerprint: str
+    """Identifies the request up to those messages, so that its reported size can be trusted again."""
+    markers: tuple[tuple[int, str | None], ...]
+    stop: Stop
+    usage: Usage | None
+    pico: int | None
+    miss: dict[str, Any] | None
+    planner: dict[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Paused:
+    """These calls wait for approval, and no call of their turn has started. With none, the turn may run."""
+
+    call_ids: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Withdrawn:
+    """The provider rejected the last prompt. Were it kept, every later request would be rejected too."""
+
+
+@dataclass(frozen=True, slots=True)
+class Compaction:
+    """Replaces the history. It holds all that is needed to go on, so loading can start here."""
+
+    messages: tuple[Message, ...]
+    run: RunBegan | None
+    pico: int | None
+    planner: dict[str, Any] = field(repr=False)
+
+
+Record = Message | ToolResult | RunBegan | Epoch | Step | Paused | Withdrawn | Compaction
+
+# These names are stored, so they outlive any renaming of the classes.
+_TYPES: dict[str, Any] = {
+    "message": Message,
+    "text": Text,
+    "media": Media,
+    "thinking": Thinking,
+    "opaque": Opaque,
+    "call": ToolCall,
+    "result": ToolResult,
+    "run": RunBegan,
+    "epoch": Epoch,
+    "step": Step,
+    "paused": Paused,
+    "withdrawn": Withdrawn,
+    "compaction": Compaction,
+}
+_SHAPES = {kind: (name, [field.name for field in fields(kind)]) for name, kind in _TYPES.items()}
+
+
+def _flatten(value: Any) -> object:
+    if isinstance(value, bytes):
+        return b64encode(value).decode()
+    if isinstance(value, Usage):
+        return value.counts()
+    name, field_names = _SHAPES[type(value)]
+    return {"$": name} | {field_name: getattr(value, field_name) for field_name in field_names}
+
+
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_flatten).encode
+
+
+def encode(record: Record) -> bytes:
+    return _to_json(record).encode(errors="surrogatepass")
+
+
+def decode(data: bytes) -> Record:
+    try:
+        record: Record = _restore(json.loads(data))
+    except (ValueError, KeyError, TypeError) as error:
+        raise StoreError("A record of this session is damaged, or comes from a newer symloop.") from error
+    return record
+
+
+def _restore(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_restore, value))
+    if not isinstance(value, dict) or "$" not in value:
+        return value
+    kind = _TYPES[value.pop("$")]
+    values = {name: _restore(item) for name, item in value.items()}
+    if kind is Media:
+        values["data"] = b64decode(values["data"])
+    elif kind is Step:
+        values["stop"] = Stop(values["stop"])
+        values["usage"] = values["usage"] and Usage(**values["usage"])
+    return kind(**values)

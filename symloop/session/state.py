@@ -1,0 +1,143 @@
+"""What a session's log adds up to.
+
+Invariants: the state is a function of the log alone, and `messages` is valid history whenever no call is open.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+from symloop.errors import SessionError
+from symloop.messages import Message, Reply, ToolCall, ToolResult, json_bytes
+from symloop.money import to_usd
+from symloop.results import Approval
+from symloop.session.records import Compaction, Epoch, Paused, Record, RunBegan, Step, Withdrawn
+
+
+class Session:
+    """One conversation. Pass it as `session=` to go on with it."""
+
+    def __init__(self, id: str, user: str | None = None, *, stored: bool = False) -> None:
+        self.id = id
+        self.user = user
+        self.stored = stored
+        self.working: Any = None
+        """The runtime's cache over this session. Losing it costs only time."""
+        self.reset()
+
+    def reset(self, start: int = 0) -> None:
+        """Forget everything, to load the log from position `start`."""
+        self.start = start
+        self.log: list[Record] = []
+        self.messages: list[Message] = []
+        """What the model sees: everything since the last compaction."""
+        self.run: RunBegan | None = None
+        self.epoch: Epoch | None = None
+        self.last_step: Step | None = None
+        """The last call whose request the next one extends."""
+        self.last_reply: Reply | None = None
+        """Its reply, until a user message follows."""
+        self.pico: int | None = 0
+        self._paused: tuple[str, ...] = ()
+        self._calls: dict[str, ToolCall] = {}
+        self._results: dict[str, ToolResult] = {}
+        self._turn_position = 0
+
+    def __repr__(self) -> str:
+        return f"Session({self.id!r}, {len(self.messages)} messages)"
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def length(self) -> int:
+        return self.start + len(self.log)
+
+    @property
+    def cost(self) -> Decimal | None:
+        """USD settled for this session's own calls over all its runs, keep-alives included."""
+        return to_usd(self.pico)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [record for record in self.log if isinstance(record, Step)]
+
+    @property
+    def open_calls(self) -> list[ToolCall]:
+        """The last reply's tool calls that have no result yet."""
+        return [call for call in self._calls.values() if call.id not in self._results]
+
+    @property
+    def approvals(self) -> tuple[Approval, ...]:
+        return tuple(Approval(self._approval_id(call), call) for call in self.open_calls if call.id in self._paused)
+
+    def full_output(self, call_id: str) -> str:
+        """The whole text that a tool returned, also where the model saw it cut."""
+        for record in reversed(self.log):
+            if isinstance(record, ToolResult) and record.call_id == call_id:
+                return record.uncut or record.text
+        raise SessionError(f"No result for call {call_id!r} since the last compaction. Read the stored transcript.")
+
+    def extend(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self.append(record)
+
+    def append(self, record: Record) -> None:
+        match record:
+            case Message():
+                self._add_message(record)
+            case ToolResult():
+                self._add_result(record)
+            case Step():
+                self._add_step(record)
+            case RunBegan():
+                self.run = record
+            case Epoch():
+                self.epoch = record
+            case Paused():
+                self._paused = record.call_ids
+            case Withdrawn():
+                self.messages.pop()
+            case Compaction():
+                self.messages = list(record.messages)
+                self.run, self.pico = record.run, record.pico
+                self.epoch = self.last_step = self.last_reply = None
+        self.log.append(record)
+
+    def drop_before(self, position: int) -> None:
+        """Free the log ahead of a compaction."""
+        del self.log[: position - self.start]
+        self.start = position
+
+    def _add_message(self, message: Message) -> None:
+        if self._calls:
+            raise SessionError(f"Tool calls {[call.id for call in self.open_calls]} need results before a message.")
+        self.messages.append(message)
+        self._calls = {call.id: call for call in message.calls}
+        self._turn_position = self.length
+        is_reply = message.role == "assistant"
+        self.last_reply = Reply(message, self.last_reply.stop) if is_reply and self.last_reply else None
+
+    def _add_result(self, result: ToolResult) -> None:
+        if result.call_id not in self._calls or result.call_id in self._results:
+            raise SessionError(f"No tool call {result.call_id!r} is waiting for a result.")
+        self._results[result.call_id] = result
+        if len(self._results) == len(self._calls):
+            # Results are logged as they finish, and sent in the order of the calls.
+            self.messages.append(Message("user", tuple(self._results[call_id] for call_id in self._calls)))
+            self._calls, self._results, self._paused = {}, {}, ()
+
+    def _add_step(self, step: Step) -> None:
+        if step.usage is not None:
+            self.pico = None if self.pico is None or step.pico is None else self.pico + step.pico
+        if step.purpose in ("step", "closing"):
+            self.last_step = step
+            self.last_reply = Reply(Message("assistant", ()), step.stop)  # An empty reply leaves no message.
+
+    def _approval_id(self, call: ToolCall) -> str:
+        # Some servers reuse call ids, and a repeated yes must not cover the next call.
+        identity = [self.user, self.id, self._turn_position, call.id, call.name, call.arguments_json]
+        return hashlib.sha256(json_bytes(identity)).hexdigest()[:16]

@@ -1,0 +1,52 @@
+"""Typed output.
+
+The answer is an ordinary tool that the model is asked, never forced, to call. That works on every provider,
+including models that refuse a forced tool choice, and leaves the request fit for keep-alives.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from symloop.errors import ToolError
+from symloop.messages import Message, ToolCall, ToolSpec
+from symloop.tools.base import Context, Tool
+
+_DESCRIPTION = "Give your final answer. Call this once you are done: it is the only way that the answer is received."
+
+
+class AnswerTool(Tool):
+    def __init__(self, output_type: Any) -> None:
+        from symloop.tools.schemas import Shape, wrapped
+
+        super().__init__("final_answer", idempotent=True)
+        self._bare = Shape(output_type, "output_type")
+        # A tool's arguments are an object, so a list or a number needs one around it.
+        is_object = self._bare.schema.get("type") == "object"
+        self._arguments = self._bare if is_object else Shape(wrapped(output_type), "output_type")
+
+    @property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(self.name, _DESCRIPTION, self._arguments.schema)
+
+    async def run(self, call: ToolCall, context: Context[Any]) -> object:
+        self._parse(call)
+        return "Answer received."
+
+    def is_attempted(self, message: Message) -> bool:
+        return not message.calls or any(call.name == self.name for call in message.calls)
+
+    def read(self, message: Message) -> Any:
+        """The answer in a reply: a call of this tool, or else JSON as its text. Raises `ToolError` without one."""
+        for call in reversed(message.calls):
+            if call.name == self.name:
+                return self._parse(call)
+        fenced = re.search(r"```(?:json)?(.*?)```", message.text, re.DOTALL)
+        if not (text := (fenced[1] if fenced else message.text).strip()):
+            raise ToolError("The reply is empty.")
+        return self._bare.parse(text)
+
+    def _parse(self, call: ToolCall) -> Any:
+        parsed = self._arguments.parse(call.arguments_json)
+        return parsed if self._arguments is self._bare else parsed.value

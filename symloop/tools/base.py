@@ -1,0 +1,98 @@
+"""What the loop needs from any tool."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from symloop.errors import ConfigError, ToolError
+from symloop.messages import ToolCall, ToolSpec
+
+Deps = TypeVar("Deps", covariant=True)
+
+
+@dataclass(frozen=True)
+class Context(Generic[Deps]):
+    """Annotate a tool's parameter with `Context[YourDeps]` to receive this. The model never sees the parameter."""
+
+    deps: Deps
+    user: str | None
+    session_id: str
+    call_id: str
+
+
+@dataclass(eq=False)
+class Tool(ABC):
+    name: str
+    sequential: bool = False
+    """Run alone: after the calls before it in the turn, and before those after it."""
+    approval: bool | Callable[[dict[str, Any]], bool] = False
+    """Wait for a yes: always, or when this function of the raw arguments says so."""
+    idempotent: bool = False
+    """Safe to run again when a crash left its outcome unknown."""
+    timeout_s: float | None = None
+    cache_control: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
+            raise ConfigError(
+                f"{self.name!r} cannot name a tool: providers allow 1 to 64 ASCII letters, digits, _ and -. "
+                'Give it another with tool(function, name="...").'
+            )
+        if self.timeout_s is not None and not self.timeout_s > 0:
+            raise ConfigError(f"timeout_s={self.timeout_s!r} of tool {self.name!r} must be above zero.")
+
+    @property
+    @abstractmethod
+    def spec(self) -> ToolSpec: ...
+
+    @abstractmethod
+    async def run(self, call: ToolCall, context: Context[Any]) -> object:
+        """Do the work. Raise `ToolError` for anything that the model should read."""
+
+    def needs_approval(self, call: ToolCall) -> bool:
+        if not callable(self.approval):
+            return self.approval
+        try:
+            return bool(self.approval(call.arguments))
+        except Exception:  # The arguments are not validated yet; when in doubt, ask.
+            return True
+
+
+class ClientTool(Tool):
+    """A tool that the caller runs. A call ends the run as `awaiting_tools`; the next prompt brings the results."""
+
+    def __init__(self, spec: ToolSpec, **settings: Any) -> None:
+        super().__init__(spec.name, **settings)
+        self._spec = spec
+
+    @property
+    def spec(self) -> ToolSpec:
+        return self._spec
+
+    async def run(self, call: ToolCall, context: Context[Any]) -> object:
+        raise ToolError(f"{self.name} does not run here.")
+
+
+class ToolsetUnavailable(Exception):
+    """A toolset cannot list its tools right now."""
+
+
+class Toolset(ABC):
+    """Tools that are known only by asking, such as an MCP server's. They are listed at the start of each run."""
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """Names this toolset across processes, and holds no secret. Its last known tools are stored under it."""
+
+    @abstractmethod
+    async def discover(self) -> Sequence[ToolSpec]:
+        """The current tools. Raise `ToolsetUnavailable`, and the last known ones stay declared."""
+
+    @abstractmethod
+    def tool(self, spec: ToolSpec) -> Tool:
+        """The tool behind a spec, which an earlier process may have discovered."""

@@ -1,0 +1,33 @@
+"""A tool's return value, cleaned and capped once, on its way into the history."""
+
+from __future__ import annotations
+
+from symloop.messages import Media, Text, ToolResult, clean, to_json
+
+
+def to_result(call_id: str, value: object, max_chars: int, *, is_error: bool = False) -> ToolResult:
+    has_media = isinstance(value, list | tuple) and any(isinstance(item, Media) for item in value)
+    items = list(value) if has_media and isinstance(value, list | tuple) else [value]
+    media = [item for item in items if isinstance(item, Media)]
+    text = clean("\n".join(_as_text(item) for item in items if not isinstance(item, Media)))
+    if not text or text.isspace():
+        return ToolResult(call_id, tuple(media) or (Text("(no output)"),), is_error)
+    if len(text) <= max_chars:
+        return ToolResult(call_id, (Text(text), *media), is_error)
+    # Both ends: a log's conclusion is at the bottom.
+    half = max_chars // 2
+    cut = (
+        f"{text[:half]}\n[... {len(text) - 2 * half:,} of {len(text):,} characters cut ...]\n{text[len(text) - half :]}"
+    )
+    return ToolResult(call_id, (Text(cut), *media), is_error, uncut=text)
+
+
+def _as_text(value: object) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    from pydantic_core import to_jsonable_python
+
+    plain = to_jsonable_python(value, fallback=str, bytes_mode="base64")
+    return plain if isinstance(plain, str) else to_json(plain)
