@@ -1,0 +1,134 @@
+"""Request bodies of the Messages API."""
+
+from __future__ import annotations
+
+import re
+from base64 import b64encode
+from typing import Any
+
+from symloop.errors import ConfigError
+from symloop.messages import Block, Media, Message, Opaque, Text, Thinking, ToolCall, ToolResult, ToolSpec, json_bytes
+from symloop.models import Model
+from symloop.providers.wire import Briefing, Finish, Piece, Wire, checked_options, digests, members, ttl_of
+
+_REFUSED = {
+    *("model", "messages", "system", "tools", "max_tokens", "stream", "thread", "mcp_servers", "billing_policy"),
+    *("compaction", "context_management", "fallbacks", "fallback_credit_token", "resumption", "server_timeout_minutes"),
+}
+_BREAK_THE_CACHE = ("thinking", "output_config", "tool_choice", "speed")
+_FREE_OF_CHARGE = {"speed:standard", "inference_geo:global"}
+
+
+class MessagesWire(Wire):
+    def __init__(self, model: Model, briefing: Briefing) -> None:
+        super().__init__(model)
+        self._read_options(checked_options(briefing.options, _REFUSED))
+        lead = b'{"model":' + json_bytes(model.id)
+        self.head = head = list[Piece]()
+        for index, spec in enumerate(briefing.tools):
+            # A deferred tool is outside the prefix, and may not be marked.
+            markable = not (spec.native or {}).get("defer_loading")
+            head.append(Piece("tool", b"," if index else lead + b',"tools":[', _tool(spec), markable, label=spec.name))
+        lead = b"]" if head else lead
+        for index, text in enumerate(briefing.instructions):
+            data = json_bytes(_content(Text(text)))
+            head.append(Piece("instructions", b"," if index else lead + b',"system":[', data, 1))
+        self._open_messages = (b"]" if head else lead) + b',"messages":['
+
+    def _read_options(self, options: dict[str, Any]) -> None:
+        if "effort" in options:
+            options["output_config"] = {**options.get("output_config", {}), "effort": options.pop("effort")}
+        if betas := options.pop("betas", None):
+            self.headers = {"anthropic-beta": betas if isinstance(betas, str) else ",".join(betas)}
+        if "cache_control" in options:
+            self.own_automatic = ttl_of(options.pop("cache_control"))
+        self.options = options
+        self._options = members(options)
+        self.settings = digests(options, _BREAK_THE_CACHE)
+        self.surcharges = [f"{name}:{options[name]}" for name in ("speed", "inference_geo") if name in options]
+        prices = self.model.prices
+        if prices and (unpriced := set(self.surcharges) - _FREE_OF_CHARGE - prices.surcharges.keys()):
+            raise ConfigError(f"The price of {min(unpriced)} on {self.model.name} is unknown. Remove that option.")
+
+        match options:
+            case {"thinking": {"type": "enabled", "budget_tokens": int(thinking_tokens)}}:
+                # The limit must exceed the budget, and lowering the budget would lose the cache.
+                self.min_output_tokens = thinking_tokens + 1
+            case {"output_config": {"format": _}} | {"tool_choice": {"type": "any" | "tool"}}:
+                self.refresh_output_tokens = 1  # Zero is refused with these.
+            case _:
+                self.refresh_output_tokens = 0 if self.model.rules.prewarm else 1
+
+    def encode(self, message: Message, previous: Message | None, *, stale: bool) -> list[Piece]:
+        if previous and previous.role == message.role:
+            lead = b","
+        else:
+            lead = (b"]}," if previous else self._open_messages) + b'{"role":"%b","content":[' % message.role.encode()
+        is_ours = message.origin == self.model.platform
+        pieces: list[Piece] = []
+        for block in message.blocks:
+            if piece := _piece(block, b"," if pieces else lead, message.role, is_ours, stale):
+                pieces.append(piece)
+        return pieces
+
+    def marker(self, ttl: str) -> bytes:
+        return cache_control(ttl)
+
+    def tail(self, finish: Finish) -> bytes:
+        return b']}]%b%b,"max_tokens":%d%b}' % (
+            self._options,
+            cache_control(finish.automatic) if finish.automatic else b"",
+            finish.output_tokens,
+            b',"stream":true' if finish.streamed else b"",
+        )
+
+
+def cache_control(ttl: str) -> bytes:
+    return b',"cache_control":{"type":"ephemeral"%b}' % (b"" if ttl == "5m" else b',"ttl":"%b"' % ttl.encode())
+
+
+def _tool(spec: ToolSpec) -> bytes:
+    described = {"description": spec.description} if spec.description else {}
+    return json_bytes(spec.native or {"name": spec.name, **described, "input_schema": spec.schema})
+
+
+def _piece(block: Block, lead: bytes, role: str, is_ours: bool, stale: bool) -> Piece | None:
+    match block:
+        case ToolResult():
+            content = block.content[0].text if len(block.content) == 1 and isinstance(block.content[0], Text) else None
+            result = {
+                "type": "tool_result",
+                "tool_use_id": _call_id(block.call_id),
+                "content": content or [_content(part) for part in block.content],
+            }
+            media = [part for part in block.content if isinstance(part, Media)]
+            return Piece(
+                "tool_result", lead, json_bytes(result | {"is_error": True} if block.is_error else result), 1, media
+            )
+        case ToolCall():
+            if is_ours and block.native:
+                return Piece("tool_use", lead, block.native.encode(errors="replace"), 1)
+            call = {"type": "tool_use", "id": _call_id(block.id), "name": block.name, "input": block.arguments}
+            return Piece("tool_use", lead, json_bytes(call), 1)
+        case Text() if block.text:
+            data = block.native.encode(errors="replace") if is_ours and block.native else json_bytes(_content(block))
+            return Piece("user" if role == "user" else "text", lead, data, not block.text.isspace())
+        case Media():
+            return Piece("user", lead, json_bytes(_content(block)), 1, (block,))
+        case Thinking() if is_ours and not stale:
+            return Piece("thinking", lead, block.native.encode(errors="replace"))
+        case Opaque() if is_ours:
+            return Piece("other", lead, block.native.encode(errors="replace"))
+    return None
+
+
+def _content(part: Text | Media) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    source = {"type": "base64", "media_type": part.media_type, "data": b64encode(part.data).decode()}
+    return {"type": "image" if part.is_image else "document", "source": source}
+
+
+def _call_id(call_id: str) -> str:
+    """Other providers' ids can hold characters that this API refuses."""
+    return re.sub(r"[^A-Za-z0-9_-]", lambda found: f"_{ord(found[0]):x}", call_id)

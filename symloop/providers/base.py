@@ -1,0 +1,75 @@
+"""What the runtime needs from a provider. It neither places markers nor retries."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from symloop.messages import Reply
+from symloop.models import Model
+from symloop.providers.wire import Briefing, Wire
+from symloop.usage import Usage
+
+
+class Request(NamedTuple):
+    body: bytes
+    headers: Mapping[str, str]
+    streamed: bool
+
+
+class Progress(Protocol):
+    """Told of a reply while it arrives."""
+
+    def began(self, prompt_usage: Usage | None = None) -> None:
+        """The provider has read the prompt, so what it cached is readable. Some say now what that used."""
+
+    def text(self, delta: str) -> None: ...
+
+    def thinking(self, delta: str) -> None: ...
+
+
+class Account:
+    """Identifies the endpoint and credentials behind a provider. Providers with one account share a cache."""
+
+
+class Provider(ABC):
+    model: Model
+    account: Account
+
+    @abstractmethod
+    def wire(self, briefing: Briefing) -> Wire:
+        """Raises `ConfigError` for options or tools that the protocol cannot take."""
+
+    @abstractmethod
+    async def prepare(self) -> None:
+        """Do whatever can be slow or fail before any money is held."""
+
+    @abstractmethod
+    async def send(self, request: Request, progress: Progress) -> Reply:
+        """Make exactly one attempt. Raises `ProviderError`, or `UsageError` for counts that cannot be true."""
+
+    async def count_tokens(self, request: Request) -> int | None:
+        """The provider's own free estimate of the prompt, if it gives one."""
+        return None
+
+
+class Wrapper(Provider):
+    """Passes everything to another provider. Subclass it to watch or delay requests; the body must stay as it is."""
+
+    def __init__(self, inner: Provider) -> None:
+        self.inner = inner
+        self.model = inner.model
+        self.account = inner.account
+
+    def wire(self, briefing: Briefing) -> Wire:
+        return self.inner.wire(briefing)
+
+    async def prepare(self) -> None:
+        await self.inner.prepare()
+
+    async def send(self, request: Request, progress: Progress) -> Reply:
+        return await self.inner.send(request, progress)
+
+    async def count_tokens(self, request: Request) -> int | None:
+        return await self.inner.count_tokens(request)

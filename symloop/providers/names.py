@@ -1,0 +1,21 @@
+"""Providers by the names that `model=` takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from symloop.errors import ConfigError
+from symloop.providers.anthropic import Anthropic
+from symloop.providers.base import Provider
+
+_BY_PREFIX: dict[str, Callable[[str], Provider]] = {"anthropic": Anthropic}
+
+
+def provider_for(model: str | Provider) -> Provider:
+    if isinstance(model, Provider):
+        return model
+    prefix, _, model_id = model.strip().partition(":") if isinstance(model, str) else ("", "", "")
+    if prefix not in _BY_PREFIX or not model_id.strip():
+        choices = ", ".join(f"{known}:ID" for known in _BY_PREFIX)
+        raise ConfigError(f"model={model!r} names no provider and model. Use {choices}, or a provider object.")
+    return _BY_PREFIX[prefix](model_id.strip())

@@ -1,0 +1,120 @@
+"""Turning a conversation into a request body, a block at a time.
+
+A body is its pieces and a tail, joined. Earlier pieces never change, so each is encoded once.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from symloop.errors import ConfigError
+from symloop.messages import Media, Message, ToolSpec, json_bytes
+from symloop.models import BlockKind, Model
+
+
+@dataclass(frozen=True, slots=True)
+class Briefing:
+    """All of a request that comes before the conversation."""
+
+    instructions: Sequence[str]
+    tools: Sequence[ToolSpec]
+    options: Mapping[str, Any]
+
+
+class Piece(NamedTuple):
+    kind: BlockKind
+    lead: bytes
+    """The JSON between the piece before and this one."""
+    data: bytes
+    mark_at: int = 0
+    """How far from the end of `data` a cache marker goes; 0 where none may."""
+    media: Sequence[Media] = ()
+    label: str = ""
+
+
+class Finish(NamedTuple):
+    """What can differ between two requests with the same pieces."""
+
+    last: Message
+    output_tokens: int
+    streamed: bool
+    automatic: str | None
+    """The TTL of the top-level marker, if there is one."""
+    marker_ttls: Sequence[str]
+    conversation: str
+    """Stable for a session and free of users' text, for providers that route by it."""
+    tenant: str | None
+    """Stable for a tenant, where users have one, for providers that can keep caches apart."""
+
+
+class Wire(ABC):
+    """One protocol's encoding, for one model and briefing. It does no I/O."""
+
+    head: Sequence[Piece]
+    """Tools, then instructions, in the briefing's order: one piece each."""
+    options: Mapping[str, Any]
+    """The options as they are sent."""
+    settings: Mapping[str, str]
+    """Digests of the options whose change loses the cache."""
+    own_automatic: str | None = None
+    """The TTL of a top-level marker that the caller put in the options."""
+    surcharges: Sequence[str] = ()
+    headers: Mapping[str, str] = {}
+    min_output_tokens: int = 1
+    refresh_output_tokens: int | None = None
+    """The output limit of a keep-alive; None when these settings allow no cheap one."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    @abstractmethod
+    def encode(self, message: Message, previous: Message | None, *, stale: bool) -> list[Piece]:
+        """The pieces of a message. A stale one is from an earlier epoch, and loses its thinking."""
+
+    @abstractmethod
+    def marker(self, ttl: str) -> bytes:
+        """What is inserted into a piece to mark it."""
+
+    @abstractmethod
+    def tail(self, finish: Finish) -> bytes:
+        """Closes the last message and the body."""
+
+
+def members(fields: Mapping[str, Any]) -> bytes:
+    """The fields as the inside of a JSON object, each after a comma."""
+    return b"," + json_bytes(fields)[1:-1] if fields else b""
+
+
+def checked_options(options: Mapping[str, Any], refused: Collection[str]) -> dict[str, Any]:
+    """A private copy of the options, which must be JSON and must leave the hold true."""
+    if found := sorted(name for name in options if name in refused or name.startswith("extra_")):
+        raise ConfigError(
+            f"options cannot set {', '.join(found)}: that would change the model, input, tools, output limit or "
+            "number of calls after the cost was reserved. Use the agent's model, instructions, tools and "
+            "max_output_tokens."
+        )
+    try:
+        return dict(json.loads(json.dumps({k: v for k, v in options.items() if v is not None}, allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"options must be plain JSON values: {error}.") from error
+
+
+def digests(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]:
+    return {
+        name: hashlib.sha256(json.dumps(options[name], sort_keys=True).encode()).hexdigest()[:8]
+        for name in names
+        if name in options
+    }
+
+
+def ttl_of(cache_control: object) -> str:
+    """The TTL of a marker that the caller wrote."""
+    match cache_control:
+        case {"type": "ephemeral", **rest} if rest.keys() <= {"ttl"}:
+            return str(rest.get("ttl", "5m"))
+    raise ConfigError(f'cache_control={cache_control!r} must be {{"type": "ephemeral"}}, with an optional "ttl".')
