@@ -1,1 +1,53 @@
 """Tool-using LLM agents with the smallest bill and a budget that holds."""
+
+from symloop.agent import Agent
+from symloop.budget import Budget
+from symloop.budget.bound import Allowance
+from symloop.cache import CachePolicy, register_strategy
+from symloop.errors import (
+    ConfigError,
+    PlacementError,
+    ProviderError,
+    SessionError,
+    StoreError,
+    SymloopError,
+    ToolError,
+    UsageError,
+)
+from symloop.messages import Media
+from symloop.models import Prices, register_model
+from symloop.results import Outcome, Result
+from symloop.runtime.preferences import Preferences
+from symloop.runtime.run import Run
+from symloop.runtime.sessions import Sessions
+from symloop.session import Session
+from symloop.tools import Context, tool
+from symloop.usage import Usage
+
+__all__ = [
+    "Agent",
+    "Allowance",
+    "Budget",
+    "CachePolicy",
+    "ConfigError",
+    "Context",
+    "Media",
+    "Outcome",
+    "PlacementError",
+    "Preferences",
+    "Prices",
+    "ProviderError",
+    "Result",
+    "Run",
+    "Session",
+    "SessionError",
+    "Sessions",
+    "StoreError",
+    "SymloopError",
+    "ToolError",
+    "Usage",
+    "UsageError",
+    "register_model",
+    "register_strategy",
+    "tool",
+]

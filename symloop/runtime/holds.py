@@ -1,0 +1,152 @@
+"""Sizing the hold for a draft, and learning from a bill that exceeds it."""
+
+from __future__ import annotations
+
+import os
+from weakref import WeakKeyDictionary
+
+from symloop.budget import Ask, Exhausted, Hold
+from symloop.budget.bound import counted_bound, worst_case
+from symloop.budget.correction import Correction
+from symloop.errors import ConfigError
+from symloop.money import NOTHING, Amount
+from symloop.providers import Provider
+from symloop.providers.base import Account
+from symloop.runtime.drafts import Draft
+from symloop.runtime.prompt import End, Prompt
+from symloop.runtime.run import Run
+from symloop.session import Step
+from symloop.usage import Usage
+
+ANSWER_TOKENS = 1024
+# Below this, asking the provider to count cannot win back enough to be worth a request.
+WORTH_COUNTING_TOKENS = 1024
+
+_UNCORRECTED = Correction()
+_corrections: WeakKeyDictionary[Account, dict[str, Correction]] = WeakKeyDictionary()
+
+
+def reported_part(prompt: Prompt, step: Step | None) -> tuple[int, End] | None:
+    """The size that the provider reported for a start of this very request, and where that start ends."""
+    if step and step.usage and step.usage.input_tokens and prompt.fingerprint(step.messages) == step.fingerprint:
+        return step.usage.input_tokens, prompt.ends[step.messages]
+    return None
+
+
+class Quote:
+    """The worst case of a draft: what the provider has reported of it, plus a bound on the rest."""
+
+    def __init__(self, run: Run, draft: Draft) -> None:
+        self._run, self._draft, self._model = run, draft, draft.provider.model
+        self._correction = _corrections.get(draft.provider.account, {}).get(self._model.name, _UNCORRECTED)
+        end = draft.prompt.ends[-1]
+        self._reported, self._estimated, self._has_document = 0, end.bound_tokens, bool(end.documents)
+        if reported := reported_part(draft.prompt, run.session.last_step):
+            self._reported, since = reported
+            self._estimated -= since.bound_tokens
+            self._has_document = end.documents > since.documents
+        self._allowance = self._read_allowance()
+
+    async def reserve(self) -> Hold:
+        """Take the hold, or raise `Exhausted`."""
+        draft = self._draft
+        full = draft.max_output_tokens
+        if self._run.budgets and self._estimated > WORTH_COUNTING_TOKENS:
+            if not self._has_document:  # A document's bound is the whole window, which would crowd out other runs.
+                try:
+                    return await self._ask(full)
+                except Exhausted:
+                    pass
+            counted = await draft.provider.count_tokens(draft.request(full))
+            if counted and counted_bound(counted) < self._reported + self._estimated:
+                self._reported, self._estimated = 0, counted_bound(counted)
+        return await self._ask(min(full, draft.prompt.wire.min_output_tokens - 1 + draft.order.useful_output_tokens))
+
+    def narrowed(self, hold: Hold, prompt_usage: Usage | None) -> Amount:
+        """What a broken call may have cost. Its input can be known from the first event; its output cannot."""
+        if prompt_usage is None:
+            return hold.amount
+        _, per_output_token = self._worst_case(prompt_usage.input_tokens)
+        known = self._correction.price(Amount(self._model.cost(prompt_usage), prompt_usage.input_tokens))
+        output_tokens = hold.output_tokens + self._correction.extra_output_tokens
+        return known.plus(per_output_token, output_tokens).plus(self._allowance)
+
+    async def learn_from_overrun(self, hold: Hold, usage: Usage, charged: Amount) -> None:
+        prompt, per_output_token = worst_case(
+            self._model, usage.input_tokens, self._draft.plan.ttls, self._draft.prompt.wire.surcharges
+        )
+        learned = Correction.after(
+            estimated=self._estimated,
+            counted=usage.input_tokens - self._reported - self._allowance.tokens,
+            excess_output=usage.output_tokens - hold.output_tokens,
+            expected_pico=prompt.plus(per_output_token, usage.output_tokens).pico or 0,
+            billed_pico=charged.pico or 0,
+        )
+        _remember(self._draft.provider, learned)
+        if self._run.store.durable:
+            await self._run.store.update_setting(
+                _correction_key(self._draft.provider), lambda stored: list(learned.merged(Correction(*stored or ())))
+            )
+
+    async def _ask(self, min_output_tokens: int) -> Hold:
+        run, draft = self._run, self._draft
+        tokens = self._reported + self._correction.tokens(self._estimated)
+        prompt, per_output_token = self._worst_case(tokens)
+        ask = Ask(
+            id=os.urandom(12).hex(),
+            pots=run.pots(),
+            model=self._model.name,
+            purpose=draft.order.purpose,
+            fixed=prompt.plus(per_output_token, self._correction.extra_output_tokens).plus(self._allowance),
+            per_output_token=per_output_token,
+            max_output_tokens=draft.max_output_tokens,
+            min_output_tokens=min_output_tokens,
+            keep_free=self._next_call(tokens) if draft.order.keeps_room and run.budgets else NOTHING,
+            request_hash=draft.sha256,
+            wait=draft.order.purpose != "refresh",
+        )
+        unsaved = run.journal.unsaved()
+        hold = await run.store.reserve(ask, unsaved)
+        run.journal.mark_saved(unsaved)
+        return hold
+
+    def _next_call(self, tokens: int) -> Amount:
+        """Room for an answer, supposing that the next turn adds as much as the last."""
+        ends, draft = self._draft.prompt.ends, self._draft
+        before = ends[max(0, len(ends) - 3)]
+        growth = ends[-1].bound_tokens - before.bound_tokens if ends[-1].documents == before.documents else 0
+        prompt, per_output_token = self._worst_case(tokens + growth + ANSWER_TOKENS // 4)
+        output_tokens = min(self._run.settings.max_output_tokens, draft.prompt.wire.min_output_tokens + ANSWER_TOKENS)
+        return prompt.plus(per_output_token, output_tokens).plus(self._allowance)
+
+    def _worst_case(self, tokens: int) -> tuple[Amount, Amount]:
+        tokens = min(tokens, self._model.rules.context_window or tokens)  # A longer prompt is rejected, unbilled.
+        amounts = worst_case(self._model, tokens, self._draft.plan.ttls, self._draft.prompt.wire.surcharges)
+        return self._correction.price(amounts[0]), self._correction.price(amounts[1])
+
+    def _read_allowance(self) -> Amount:
+        allowance, unbounded = self._run.settings.allowance, self._run.toolbox.provider_tools
+        if unbounded and self._run.budgets and allowance is None:
+            raise ConfigError(
+                f"The provider runs {', '.join(unbounded)} itself, so the request does not bound its cost. Under a "
+                'budget, state the most that it may add to one call: allowance=Allowance(usd="0.25", tokens=100_000).'
+            )
+        return allowance.amount if allowance and unbounded and self._draft.max_output_tokens else NOTHING
+
+
+async def load_corrections(run: Run) -> None:
+    """Take over what other processes have learned."""
+    if run.store.durable:
+        stored = await run.store.get_settings(*map(_correction_key, run.providers))
+        for provider, correction in zip(run.providers, stored, strict=True):
+            if correction:
+                _remember(provider, Correction(*correction))
+
+
+def _remember(provider: Provider, correction: Correction) -> None:
+    known = _corrections.setdefault(provider.account, {})
+    known[provider.model.name] = correction.merged(known.get(provider.model.name, _UNCORRECTED))
+
+
+def _correction_key(provider: Provider) -> tuple[str, ...]:
+    return ("correction", provider.model.name)

@@ -1,0 +1,32 @@
+"""Keeping what strategies learn: at once for this process, and in the store for the others."""
+
+from __future__ import annotations
+
+from symloop.cache import Policy, learn
+from symloop.runtime.run import Run
+
+MAX_UNSTORED_OBSERVATIONS = 256
+
+
+async def load(run: Run) -> None:
+    if run.has_own_store:
+        (stored,) = await run.store.get_settings(("learned", run.settings.name))
+        run.setup.learned.update(stored or {})
+
+
+async def observe(run: Run, policy: Policy) -> None:
+    observations = run.journal.planner.take_observations()
+    if observations and hasattr(policy.strategy, "learn"):
+        run.setup.learned.update(learn(policy, run.setup.learned, observations))
+        if run.has_own_store and policy.name == run.policy.name:
+            run.observations += observations
+            if len(run.observations) >= MAX_UNSTORED_OBSERVATIONS:
+                await save(run)
+
+
+async def save(run: Run) -> None:
+    """Fold our observations into the stored state, so that processes add to each other's learning."""
+    observations, run.observations = run.observations, []
+    if observations:
+        key = ("learned", run.settings.name)
+        await run.store.update_setting(key, lambda stored: learn(run.policy, stored, observations))

@@ -1,0 +1,77 @@
+"""How a run opens: with a prompt, with decisions on approvals, or where an earlier one broke off."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from symloop.errors import ConfigError, SessionError
+from symloop.messages import Media, Message, Stop, ToolResult
+from symloop.runtime.inputs import Parts
+from symloop.runtime.run import Run
+from symloop.session import Paused
+from symloop.tools import ClientTool, to_result
+
+Decisions = Mapping[str, bool | str]
+
+UNKNOWN = "The run was interrupted, so the outcome of this call is unknown: it may or may not have taken effect."
+GO_ON = "Go on from where you stopped. Tools are available."
+
+
+def add_results(run: Run, results: list[ToolResult]) -> None:
+    """Take the results of tools that the caller ran. All are checked before any is added."""
+    session, tools = run.session, run.toolbox.tools
+    expected = {call.id for call in session.open_calls if isinstance(tools.get(call.name), ClientTool)}
+    given = [result.call_id for result in results]
+    if len(set(given) & expected) < len(given):
+        raise SessionError(f"Results came for calls {given}, but those that wait for one are {sorted(expected)}.")
+    for result in results:
+        value = [result.text, *(part for part in result.content if isinstance(part, Media))]
+        content = value if len(value) > 1 else result.text
+        session.append(to_result(result.call_id, content, run.settings.max_tool_output_chars, is_error=result.is_error))
+
+
+def add_prompt(run: Run, prompt: Parts) -> Message:
+    session = run.session
+    reason = "Not run: the user went on without approving." if session.approvals else UNKNOWN
+    session.extend([ToolResult.error(call, reason) for call in session.open_calls])
+    message = Message("user", tuple(prompt.blocks))
+    run.marked_prompt = (len(session.messages), message, prompt.marks) if prompt.marks else None
+    session.append(message)
+    return message
+
+
+def pick_up(run: Run, decisions: Decisions | None) -> None:
+    """Leave the session so that the loop can go on without a prompt."""
+    session, tools = run.session, run.toolbox.tools
+    if not session.messages:
+        raise SessionError(f"Session {session.id!r} has nothing to resume. Start it with a prompt.")
+    if decisions or session.approvals:
+        _decide(run, decisions or {})
+        return
+    for call in session.open_calls:
+        tool = tools.get(call.name)
+        if not (tool and (tool.idempotent or isinstance(tool, ClientTool))):
+            session.append(ToolResult.error(call, UNKNOWN))
+    reply = session.last_reply
+    if not session.open_calls and (
+        reply.stop not in (Stop.END, Stop.TOOL_USE, Stop.PAUSED) if reply else session.messages[-1].role == "assistant"
+    ):
+        session.append(Message.user(GO_ON))
+
+
+def _decide(run: Run, decisions: Decisions) -> None:
+    session = run.session
+    waiting = {approval.id: approval.call for approval in session.approvals}
+    if not isinstance(decisions, Mapping) or not all(isinstance(one, bool | str) for one in decisions.values()):
+        raise ConfigError("approvals must map each approval's id to True, False, or a reason for saying no.")
+    if unknown := decisions.keys() - waiting.keys():
+        raise SessionError(f"No call waits for approval {min(unknown)!r}. Those that wait: {list(waiting) or 'none'}.")
+    for approval_id, decision in decisions.items():
+        if decision is not True:
+            reason = f"Not run: the user declined. {decision or ''}".strip()
+            session.append(
+                to_result(waiting[approval_id].id, reason, run.settings.max_tool_output_chars, is_error=True)
+            )
+    if decisions:
+        session.append(Paused(tuple(call.id for approval_id, call in waiting.items() if approval_id not in decisions)))
+        run.is_approved = bool(session.open_calls) and not session.approvals

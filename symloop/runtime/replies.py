@@ -1,0 +1,60 @@
+"""What of a reply can be kept and acted on, whatever made it stop."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from symloop.cache import WaitKind
+from symloop.messages import Reply, Stop, Text, Thinking, ToolResult
+from symloop.runtime.setup import Toolbox
+from symloop.session import Record
+from symloop.tools import AnswerTool, ClientTool
+
+_NOT_RUN = {
+    Stop.OUTPUT_LIMIT: "Not run: the reply was cut off at the output limit. Try again with shorter or fewer calls.",
+    Stop.BUDGET: "Not run: the budget is spent.",
+}
+
+
+def usable(reply: Reply, *, is_closing: bool, is_lowered: bool) -> Reply:
+    """The reply with a stop that says what the loop should do, and without what could not be sent back."""
+    message, stop = reply.message, reply.stop
+    calls = message.calls
+    if len({call.id for call in calls}) < len(calls):  # Their results could not be told apart.
+        stop = Stop.INVALID
+    if stop in (Stop.END, Stop.TOOL_USE) or (calls and stop is Stop.PAUSED):
+        stop = Stop.TOOL_USE if calls else Stop.END
+    blocks = [] if stop in (Stop.REFUSED, Stop.INVALID) else list(message.blocks)
+    # Providers reject a turn that ends in thinking or blank text. Thinking that was cut off has no signature either.
+    while blocks and (isinstance(last := blocks[-1], Thinking) or (isinstance(last, Text) and not last.text.strip())):
+        blocks.pop()
+    if len(blocks) < len(message.blocks):
+        message = replace(message, blocks=tuple(blocks))
+    if (is_closing and stop is not Stop.REFUSED) or (is_lowered and stop is Stop.OUTPUT_LIMIT and not calls):
+        stop = Stop.BUDGET
+    return reply if message is reply.message and stop is reply.stop else replace(reply, message=message, stop=stop)
+
+
+def kept(reply: Reply) -> list[Record]:
+    """The reply's records. Calls that must never run are answered in the same transaction."""
+    message = reply.message
+    if reply.stop is Stop.TOOL_USE:
+        return [message]
+    reason = _NOT_RUN.get(reply.stop, "Not run: the reply did not end properly.")
+    return [message, *(ToolResult.error(call, reason) for call in message.calls)] if message.blocks else []
+
+
+def wait_kind(toolbox: Toolbox, reply: Reply) -> WaitKind:
+    """Whether the next request will follow from our own work, or has to come from outside."""
+    calls = reply.message.calls
+    if reply.stop is not Stop.TOOL_USE:
+        return (
+            "tool"
+            if reply.stop in (Stop.PAUSED, Stop.INVALID) or (calls and reply.stop is Stop.OUTPUT_LIMIT)
+            else "user"
+        )
+    for call in calls:
+        tool = toolbox.tools.get(call.name)
+        if tool and (type(tool) in (AnswerTool, ClientTool) or tool.needs_approval(call)):
+            return "user"
+    return "tool"

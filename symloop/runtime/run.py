@@ -1,0 +1,149 @@
+"""The state of one run: what applies to it, and what it has spent."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from symloop import events
+from symloop.budget import Balance, Budget, Pot, Scope
+from symloop.cache import CachePolicy, Miss, Policy
+from symloop.messages import Message
+from symloop.money import NOTHING, Amount
+from symloop.providers import Provider
+from symloop.results import Outcome, Result
+from symloop.runtime.journal import Journal
+from symloop.runtime.log import log, log_event
+from symloop.runtime.settings import Settings, Subscriber
+from symloop.runtime.setup import Observer, Setup, Toolbox
+from symloop.session import Session
+from symloop.store import Store
+from symloop.usage import Usage
+
+WARN_AT_FRACTION = 0.8
+NO_USAGE = Usage()
+
+
+class Caller(NamedTuple):
+    """The tool call in which code is running. An agent that starts there is a sub-agent."""
+
+    run: Run
+    call_id: str
+
+
+CALLER: ContextVar[Caller | None] = ContextVar("symloop_caller", default=None)
+
+
+class Consumer(NamedTuple):
+    """Whoever iterates `stream`."""
+
+    receive: Callable[[events.Event], None]
+    caught_up: Callable[[], Awaitable[None]]
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    id: str
+    setup: Setup
+    settings: Settings
+    toolbox: Toolbox
+    session: Session
+    journal: Journal
+    store: Store
+    has_own_store: bool
+    """False where the store only stands in for none, and so keeps no preferences and nothing learned."""
+    scope: Scope
+    budgets: list[tuple[Budget, Scope]]
+    """Ours and every ancestor's."""
+    requested_policy: CachePolicy
+    policy: Policy
+    providers: list[Provider]
+    """The one in use, then its fallbacks."""
+    deps: Any
+    parent: Run | None
+    subscribers: list[Subscriber]
+    observer: Observer
+
+    consumer: Consumer | None = None
+    output: Any = None
+    steps: int = 0
+    usage: Usage = NO_USAGE
+    spent: Amount = NOTHING
+    uncertain: Amount = NOTHING
+    balances: tuple[Balance, ...] = ()
+    misses: list[Miss] = field(default_factory=list)
+    tool_errors: list[BaseException] = field(default_factory=list)
+    observations: list[Any] = field(default_factory=list)
+    """What the strategy has seen since its learning was last stored."""
+    marked_prompt: tuple[int, Message, list[tuple[int, str]]] | None = None
+    """The prompt's place in the history, the prompt, and the caller's own markers on it."""
+    has_given_up_compacting: bool = False
+    is_approved: bool = False
+    """The open calls were approved just now. Never stored, so that a yes cannot outlive a crash and count twice."""
+    loop: asyncio.AbstractEventLoop | None = field(default_factory=asyncio.get_running_loop)
+    """None once the run has ended."""
+    _counts: Counter[Hashable] = field(default_factory=Counter)
+
+    def lineage(self) -> list[Run]:
+        return [self, *self.parent.lineage()] if self.parent else [self]
+
+    def pots(self) -> tuple[Pot, ...]:
+        now = self.settings.clock.now()
+        return tuple([budget.pot(scope, now) for budget, scope in self.budgets])
+
+    def allows(self, what: Hashable, times: int) -> bool:
+        """Count one more of something, and tell whether that is still within `times` for this run."""
+        self._counts[what] += 1
+        return self._counts[what] <= times
+
+    def charge(self, usage: Usage | None, spent: Amount, uncertain: Amount) -> None:
+        for run in self.lineage():
+            run.usage = run.usage + usage if usage else run.usage
+            run.spent, run.uncertain = run.spent.plus(spent), run.uncertain.plus(uncertain)
+
+    def warn(self, balance: Balance) -> None:
+        if self.allows(("warning", balance.pot), 1):
+            self.emit(events.BudgetWarning(self.id, balance))
+
+    def emit(self, event: events.Event) -> None:
+        log_event(event)
+        for subscriber in self.subscribers:
+            notify(subscriber, event)
+        if self.consumer:
+            self.consumer.receive(event)
+        if self.parent:
+            for ancestor in self.parent.lineage():
+                if ancestor.consumer:
+                    ancestor.consumer.receive(events.SubagentEvent(ancestor.id, event))
+
+    async def wait_for_consumer(self) -> None:
+        """Nothing is paid for, and no tool runs, for a consumer that has stopped reading."""
+        if self.consumer:
+            await self.consumer.caught_up()
+
+    def result(self, outcome: Outcome) -> Result:
+        return Result(
+            self.output,
+            outcome,
+            self.spent.usd,
+            self.uncertain.usd,
+            self.usage,
+            self.session,
+            self.steps,
+            self.policy,
+            tuple(self.misses),
+            self.session.approvals,
+            tuple(self.tool_errors),
+        )
+
+
+def notify(callback: Callable[..., object], *arguments: object) -> None:
+    """Watching a run must not break it."""
+    try:
+        callback(*arguments)
+    except Exception as error:
+        log("warning", "callback_failed", callback=getattr(callback, "__qualname__", ""), error=type(error).__name__)

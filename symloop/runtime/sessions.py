@@ -1,0 +1,128 @@
+"""Finding sessions, and managing the stored ones."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
+
+from symloop.errors import ConfigError, SessionError
+from symloop.messages import Message
+from symloop.runtime.journal import key_of, writing
+from symloop.session import Record, Session, decode
+from symloop.session.history import fork_position, transcript
+from symloop.store import SessionInfo, SessionKey, Store, open_store
+
+MAX_ID_CHARS = 256
+GENERATED = "auto-"
+
+_lock = threading.Lock()
+_live: WeakValueDictionary[tuple[Store, SessionKey], Session] = WeakValueDictionary()
+# Keeps recent conversations loaded, with their encoded requests and held markers. Others reload from the store.
+_recent: LRUCache[tuple[Store, SessionKey], Session] = LRUCache(maxsize=256)
+
+
+def find_session(session: Session | str | None, user: str | None, store: Store | None) -> tuple[Session, bool]:
+    """This process's one object for the session, and whether the store may have to create it."""
+    if user is not None:
+        _check_id(user, "user")
+    if isinstance(session, Session):
+        if user not in (None, session.user):
+            raise SessionError(f"Session {session.id!r} belongs to another user.")
+        if not session.stored:
+            return session, False
+        return _named(session.id, session.user, store), False
+    if session is not None:
+        _check_id(session, "session")
+        # We never hand out a generated id twice, so an unknown one is lost, not new.
+        return _named(session, user, store), not session.startswith(GENERATED)
+    # In memory a session without a name lives only as long as someone holds it.
+    fresh = Session(GENERATED + os.urandom(12).hex(), user, stored=bool(store and store.durable))
+    if store:
+        with _lock:
+            _live[store, key_of(fresh)] = fresh
+    return fresh, True
+
+
+def _named(session_id: str, user: str | None, store: Store | None) -> Session:
+    if store is None:
+        raise ConfigError(
+            f'Session {session_id!r} needs somewhere to be kept. Set store="sqlite:///agent.db" (or "memory", or '
+            "SYMLOOP_STORE), or go on with session=result.session."
+        )
+    key = (store, SessionKey(user or "", session_id))
+    with _lock:
+        session = _live.get(key) or _live.setdefault(key, Session(session_id, user, stored=True))
+        if session.stored:
+            _recent[key] = session
+    return session
+
+
+def _check_id(value: object, what: str) -> None:
+    if not (isinstance(value, str) and 0 < len(value) <= MAX_ID_CHARS and value.isprintable()):
+        raise ConfigError(f"{what}={value!r:.80} must be a string of 1 to {MAX_ID_CHARS} printable characters.")
+
+
+class Sessions:
+    """The sessions in a store. Each method takes an id, or `result.session`."""
+
+    def __init__(self, store: str | Store | None) -> None:
+        self._store = None if store is None else open_store(store)
+
+    async def records(self, session: Session | str, *, user: str | None = None) -> list[Record]:
+        """The whole log."""
+        found, _ = find_session(session, user, self._store)
+        if not found.stored:
+            return list(found.log)
+        records = await self._kept.read_session(key_of(found))
+        if records is None:
+            raise SessionError(f"There is no session {found.id!r}{f' of user {found.user!r}' * bool(found.user)}.")
+        return [decode(record) for record in records]
+
+    async def get(self, session: Session | str, *, user: str | None = None) -> Session:
+        """The session as it is now. It does not wait for a run that is writing to it."""
+        found, _ = find_session(session, user, self._store)
+        if not found.stored:
+            return found
+        loaded = Session(found.id, found.user, stored=True)
+        loaded.extend(await self.records(found))
+        return loaded
+
+    async def transcript(self, session: Session | str, *, user: str | None = None) -> list[Message]:
+        """Every message, those that a summary replaced included."""
+        return transcript(await self.records(session, user=user))
+
+    async def fork(
+        self, session: Session | str, *, at: int | None = None, id: str | None = None, user: str | None = None
+    ) -> Session:
+        """A new session with the first `at` messages of the transcript. It reads the cache that they left."""
+        source, _ = find_session(session, user, self._store)
+        log = await self.records(source)
+        log = log[: fork_position(log, at)]
+        fork, _ = find_session(id, source.user, self._store)
+        async with writing(fork, self._store or open_store("memory"), agent="", create=True, wait_s=0):
+            if fork.length:
+                raise SessionError(f"Session {fork.id!r} exists already. Choose another id for the fork.")
+            fork.extend(log)
+        return fork
+
+    async def delete(self, session: Session | str, *, user: str | None = None) -> bool:
+        """Remove the session's text for good. Its charges stay in the ledger."""
+        found, _ = find_session(session, user, self._store)
+        with _lock:
+            _recent.pop((self._kept, key_of(found)), None)
+            _live.pop((self._kept, key_of(found)), None)
+        return await self._kept.delete_session(key_of(found))
+
+    async def list(self, *, user: str | None = None, limit: int = 100) -> Sequence[SessionInfo]:
+        """The most recently used sessions: everyone's, or one user's."""
+        return await self._kept.list_sessions(user, limit=limit)
+
+    @property
+    def _kept(self) -> Store:
+        if self._store is None:
+            raise ConfigError('There is no store. Set store="sqlite:///agent.db" or SYMLOOP_STORE.')
+        return self._store

@@ -1,0 +1,118 @@
+"""Running a turn's tool calls. Each result is saved as it arrives."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from symloop import events
+from symloop.errors import ToolError
+from symloop.messages import ToolCall
+from symloop.results import Outcome
+from symloop.runtime.keep_alive import KeepAlive
+from symloop.runtime.run import CALLER, Caller, Run
+from symloop.session import Paused
+from symloop.tools import ClientTool, Context, to_result
+
+RunTool = Callable[[Run, ToolCall], Awaitable[object]]
+
+
+async def answer_open_calls(run: Run, run_tool: RunTool) -> Outcome | None:
+    """Give each open call a result, or return the outcome that says who must."""
+    session, tools = run.session, run.toolbox.tools
+    if not (calls := session.open_calls):
+        return None
+    if not session.approvals and not run.is_approved:
+        waiting = tuple(call.id for call in calls if call.name in tools and tools[call.name].needs_approval(call))
+        if waiting:  # The whole turn waits: its calls may depend on each other.
+            session.append(Paused(waiting))
+    if session.approvals:
+        return Outcome.AWAITING_APPROVAL
+    run.is_approved = False
+    await run.wait_for_consumer()
+    await run.journal.save()  # A yes is used up on disk before it takes effect.
+    keep_alive = KeepAlive(run, "tool")
+    try:
+        for batch in _batches(run, [call for call in calls if not isinstance(tools.get(call.name), ClientTool)]):
+            await _all([_answer(run, call, run_tool) for call in batch])
+    except BaseException:
+        await keep_alive.stop(at_once=True)
+        raise
+    await keep_alive.stop()
+    return Outcome.AWAITING_TOOLS if session.open_calls else None
+
+
+async def invoke(run: Run, call: ToolCall) -> object:
+    tools = run.toolbox.tools
+    if call.name not in tools:
+        raise ToolError(f"There is no tool named {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
+    return await tools[call.name].run(call, Context(run.deps, run.session.user, run.session.id, call.id))
+
+
+def _batches(run: Run, calls: Sequence[ToolCall]) -> Iterator[list[ToolCall]]:
+    batch: list[ToolCall] = []
+    for call in calls:
+        if (tool := run.toolbox.tools.get(call.name)) and tool.sequential:
+            yield from (batch, [call])
+            batch = []
+        else:
+            batch.append(call)
+    yield batch
+
+
+async def _all(work: list[Coroutine[Any, Any, None]]) -> None:
+    """Run all to their end. If one fails or we are cancelled, none is left running."""
+    tasks = [asyncio.create_task(one) for one in work]
+    try:
+        for task in tasks:
+            await task
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+
+
+async def _answer(run: Run, call: ToolCall, run_tool: RunTool) -> None:
+    CALLER.set(Caller(run, call.id))
+    clock, max_chars = run.settings.clock, run.settings.max_tool_output_chars
+    run.emit(events.ToolStarted(run.id, call))
+    started_at, exception = clock.now(), None
+    try:
+        result = to_result(call.id, await _within_time(run, call, run_tool), max_chars)
+    except ToolError as error:
+        result = to_result(call.id, str(error), max_chars, is_error=True)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError from error
+        # Only the type: the text may hold secrets.
+        result = to_result(call.id, f"The tool failed with {type(error).__name__}.", max_chars, is_error=True)
+        exception = error
+        for affected in run.lineage():
+            affected.tool_errors.append(error)
+    run.session.append(result)
+    await run.journal.save()
+    run.emit(events.ToolFinished(run.id, call, result, exception, clock.now() - started_at))
+
+
+async def _within_time(run: Run, call: ToolCall, run_tool: RunTool) -> object:
+    tool = run.toolbox.tools.get(call.name)
+    seconds = (tool and tool.timeout_s) or run.settings.tool_timeout_s
+    deadline = asyncio.timeout(None)
+
+    async def expire() -> None:
+        with suppress(RuntimeError):  # The tool finished in this same instant.
+            deadline.reschedule(0)
+
+    timer = run.settings.clock.call_later(seconds, expire)
+    try:
+        async with deadline:
+            return await run_tool(run, call)
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise ToolError(f"Timed out after {seconds:g} s. Its outcome is unknown: it may have taken effect.") from None
+    finally:
+        timer.cancel()
