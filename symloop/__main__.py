@@ -1,0 +1,3 @@
+from symloop.cli import main
+
+main()
