@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -24,13 +25,14 @@ def serve(handle: Handler, port: int) -> Iterator[str]:
     except (OSError, OverflowError) as error:
         raise ConfigError(f"port={port} cannot be used: {error}. Choose another, or 0 for any free one.") from None
     stop: Future[None] = Future()
-    with listener, ThreadPoolExecutor(1, "simulator") as thread:
-        serving = thread.submit(asyncio.run, _run(handle, listener, stop))
+    thread = threading.Thread(target=asyncio.run, args=[_run(handle, listener, stop)], name="simulator", daemon=True)
+    with listener:
+        thread.start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
             stop.set_result(None)
-            serving.result()
+            thread.join()
 
 
 async def _run(handle: Handler, listener: socket.socket, stop: Future[None]) -> None:

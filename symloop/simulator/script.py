@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
@@ -124,7 +124,7 @@ class Request:
 
 
 Item = str | Call | Reply | Fault
-Script = Iterable[Item] | Callable[[Request], Item | Awaitable[Item]]
+Script = Sequence[Item] | Callable[[Request], Item | Awaitable[Item]]
 
 
 def as_reply(item: object) -> Reply:

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import random
 import threading
-from collections.abc import Awaitable, Iterator, Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from decimal import Decimal
@@ -23,7 +23,7 @@ from symloop.simulator.billing import Charge, charge_for
 from symloop.simulator.output import generate
 from symloop.simulator.prefix_cache import PrefixCache, Receipt, Switches
 from symloop.simulator.prompt import Prompt
-from symloop.simulator.script import DEFAULT_REPLY, Call, Fault, Item, Reply, Request, Script, as_reply
+from symloop.simulator.script import DEFAULT_REPLY, Fault, Item, Request, Script, as_reply
 from symloop.simulator.wire import MAX_BODY_BYTES, Rejection, Response
 
 if TYPE_CHECKING:
@@ -93,13 +93,14 @@ class Simulator:
 
     @property
     def script(self) -> Script | None:
-        """Items that are played in order, or a function of the request."""
+        """The items that are still to be played, or a function of the request."""
         return self._script
 
     @script.setter
     def script(self, script: Script | None) -> None:
-        self._script = [script] if isinstance(script, str | Call | Reply | Fault) else script
-        self._items: Iterator[Item] = iter(() if self._script is None or callable(self._script) else self._script)
+        if isinstance(script, Item):
+            script = [script]
+        self._script = script if callable(script) else list(script or ())
 
     @property
     def bill(self) -> Decimal:
@@ -236,7 +237,7 @@ class Simulator:
         if callable(self._script):
             return self._script(request)
         with self._lock:
-            return next(self._items, DEFAULT_REPLY)
+            return self._script.pop(0) if self._script else DEFAULT_REPLY
 
     def _accept(self, api: Api, prompt: Prompt) -> _Tab:
         request, prefixes = prompt.request, prompt.prefixes()

@@ -45,6 +45,7 @@ async def test_a_script_is_played_in_order_and_then_a_default_reply(sim, client,
     sim.script = [Reply("Looking it up, é.", [Call("find", {"id": 7}), Call("now")], thinking="Hm."), "Done."]
     thinking, text, find, now = (await ask(client, stream)).content
     assert (thinking.thinking, text.text, find.input, now.input) == ("Hm.", "Looking it up, é.", {"id": 7}, {})
+    assert sim.script == ["Done."]
     assert (await ask(client, stream)).content[0].text == "Done."
     last = await ask(client, stream)
     assert (last.stop_reason, last.usage.output_tokens) == ("end_turn", sim.requests[-1].output_tokens)
