@@ -88,7 +88,7 @@ class Store(Ledger, Sessions):
             unused = sorted(pot for pot in _unused_pots(tx, user) if pot.pot > after)
             found = (
                 postings.with_stored_limit(tx, balance)
-                for balance in merge((row for _, row in rows), unused)
+                for balance in merge((row._replace(totals=tuple(row.totals)) for _, row in rows), unused)
                 if wanted.items() <= parts_of(balance.pot).items() and (past or is_current(balance.pot, tx.now))
             )
             return list(islice(found, limit))

@@ -147,6 +147,8 @@ class _Reservation:
             write_log(tx, self.log)
         if held := tx.get(OPEN + escape(ask.id), HoldInfo):  # A commit went through, but its answer was lost.
             return Hold(ask.id, held.amount, held.output_tokens, held.request_hash, self.pots)
+        if self.may_hold:  # Or we were away for so long that another process has given that hold up.
+            postings.post_ending(tx, ask.id, _NEVER_SENT)
         for pot in ask.pots:
             postings.check_declared(tx, pot)
         balances = [postings.balance_of(tx, pot) for pot in self.pots]

@@ -8,14 +8,13 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from operator import attrgetter
 from typing import Any
 
 from symloop.budget import Ask, Hold
 from symloop.budget.names import escape
-from symloop.errors import SessionError
 from symloop.store.base import Store
 from symloop.store.chain import Chain, Entry, public_key
 from symloop.store.engine import Retry, Row, Snapshot, T, Transaction
@@ -97,8 +96,7 @@ class MemoryStore(Store):
         return self._run_now(work)
 
     def _run_later(self, work: Callable[[Transaction], object], locks: Sequence[str]) -> None:
-        with suppress(SessionError):
-            self._run_now(work)
+        self._run_now(work)
 
     @contextmanager
     def _snapshot(self) -> Iterator[Snapshot]:

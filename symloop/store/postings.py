@@ -73,7 +73,7 @@ def with_stored_limit(tx: Transaction, balance: Balance) -> Balance:
 
 def balance_of(tx: Transaction, pot: Pot) -> Balance:
     row = tx.get(POT + pot.key, Balance)
-    balance = Balance(pot.key, pot.limit_pico, pot.limit_tokens, row.totals if row else EMPTY)
+    balance = Balance(pot.key, pot.limit_pico, pot.limit_tokens, tuple(row.totals) if row else EMPTY)
     return balance if pot.budget.name is None else with_stored_limit(tx, balance)
 
 

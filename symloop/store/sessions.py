@@ -139,7 +139,7 @@ class Sessions(Engine):
         try:
             await self._run(work, keys, keys)
         except (StoreError, asyncio.CancelledError):
-            self._run_later(work, keys)
+            self._run_later(release, keys)
             raise
         finally:
             self._lines.wake(keys)

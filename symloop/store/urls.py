@@ -48,4 +48,4 @@ def _sqlite_path(path: str) -> str:
             f'"sqlite:///{path.partition("?")[0]}" must be the path of a file, with no options. '
             'Write "sqlite:///ledger.db", or "memory" to keep no file.'
         )
-    return os.path.abspath(os.path.expanduser(path))
+    return os.path.abspath(os.path.expanduser(re.sub("^/+", "/", path)))

@@ -53,6 +53,7 @@ class Workers:
         self._new_lane = new_lane
         self._most = most
         self._mutex = threading.Lock()
+        self._one_stop_at_a_time = threading.Lock()
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._queued: list[Job] = []
         self._locked: set[str] = set()
@@ -67,14 +68,15 @@ class Workers:
 
     def stop(self) -> None:
         """Wait until the queue is empty and the threads have ended."""
-        with self._mutex:
-            self.stopping = True
-            threads = list(self._threads)
-            while self._idle:
-                self._call_for_help()
-        for thread in threads:
-            thread.join()
-        self.stopping = False
+        with self._one_stop_at_a_time:
+            with self._mutex:
+                self.stopping = True
+                threads = list(self._threads)
+                while self._idle:
+                    self._call_for_help()
+            for thread in threads:
+                thread.join()
+            self.stopping = False
 
     def _call_for_help(self) -> None:
         if self._idle:
@@ -86,18 +88,25 @@ class Workers:
 
     def _serve(self) -> None:
         lane = self._new_lane()
+        done: list[Job] = []
+        again: list[Job] = []
         while True:
             with self._mutex:
+                for job in done:
+                    self._locked.difference_update(job.locks)
+                self._queued += again
                 jobs = self._take()
-                if not jobs and self.stopping:
+                ending = self.stopping and not jobs
+                if ending:
                     self._threads.remove(threading.current_thread())
-                    break
-                self._idle += not jobs
-            if jobs:
-                self._finish(jobs, lane.commit(jobs))
-            else:
+                elif not jobs:
+                    self._idle += 1  # Before answering, so that the caller's next job does not start another thread.
+            _answer([job for job in done if job not in again])
+            done, again = jobs, lane.commit(jobs) if jobs else []
+            if ending:
+                return lane.close()
+            if not jobs:
                 self._bell.get()
-        lane.close()
 
     def _take(self) -> list[Job]:
         taken: list[Job] = []
@@ -114,21 +123,19 @@ class Workers:
             self._call_for_help()
         return taken
 
-    def _finish(self, jobs: list[Job], again: list[Job]) -> None:
-        by_loop: dict[asyncio.AbstractEventLoop, list[Job]] = {}
-        with self._mutex:
-            self._queued += again
-            for job in jobs:
-                self._locked.difference_update(job.locks)
-                if job.answer is not None and job not in again:
-                    by_loop.setdefault(job.answer.get_loop(), []).append(job)
-        for loop, done in by_loop.items():
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(_deliver, done)
-
 
 def _can_join(job: Job, taken: list[Job]) -> bool:
     return not taken or not (job.suspect or taken[0].suspect)
+
+
+def _answer(jobs: list[Job]) -> None:
+    by_loop: dict[asyncio.AbstractEventLoop, list[Job]] = {}
+    for job in jobs:
+        if job.answer is not None:
+            by_loop.setdefault(job.answer.get_loop(), []).append(job)
+    for loop, done in by_loop.items():
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(_deliver, done)
 
 
 def _deliver(jobs: list[Job]) -> None:

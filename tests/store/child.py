@@ -1,0 +1,57 @@
+"""What other processes do in the tests."""
+
+import asyncio
+import multiprocessing
+import random
+import sys
+from contextlib import suppress
+
+from symloop.budget import Budget, Exhausted
+from symloop.errors import StoreError
+from symloop.store import Append, open_store
+from tests.store.helpers import ask, open_chat, settled, spend
+
+
+async def hold(store):
+    """Hold 60 of 100 tokens and a session, for ever."""
+    lease = await open_chat(store)
+    await store.reserve(ask(Budget(tokens=100, name="team"), tokens=60), Append(lease, 0, [b"asked"]))
+    print("holding", flush=True)
+    await asyncio.Event().wait()
+
+
+async def drain(store, limit, runs):
+    """Spend until the budget is gone, printing each bill before it is settled, as a provider would know it first."""
+    budgets = [Budget(tokens=int(limit), name="team"), Budget(tokens=10**9, name="company")]
+
+    async def run(chance):
+        with suppress(Exhausted):
+            while True:
+                with suppress(StoreError):
+                    held = await store.reserve(ask(*chance.sample(budgets, 2), output=(1, 40)))
+                    billed = chance.randint(held.amount.tokens // 2, held.amount.tokens)
+                    sys.stdout.write(f"{billed}\n")
+                    sys.stdout.flush()
+                    await asyncio.sleep(chance.random() / 200)
+                    await store.settle(held, settled(billed))
+
+    await asyncio.gather(*(run(random.Random(seed)) for seed in range(int(runs))))
+
+
+async def fork(store):
+    """Use one store before a fork, in the children and after."""
+    budget = Budget(tokens=100, name="team")
+    held = await store.reserve(ask(budget))
+    context = multiprocessing.get_context("fork")
+    forks = [context.Process(target=lambda: asyncio.run(spend(store, budget))) for _ in range(2)]
+    for process in forks:
+        process.start()
+    await store.settle(held, settled(10))
+    for process in forks:
+        process.join()
+    print([process.exitcode for process in forks])
+
+
+if __name__ == "__main__":
+    role, url, *arguments = sys.argv[1:]
+    asyncio.run(globals()[role](open_store(url), *arguments))
