@@ -13,7 +13,7 @@ from symloop.simulator.wire import compact
 REASONED = "sim"
 """Starts the ids of a reply that had thinking, so that its absence from a later request can be seen."""
 
-_PIECE_CHARACTERS, _MOST_PIECES = 12, 32
+_PIECE_CHARACTERS, _MOST_PIECES = 12, 1000
 
 
 class MadeCall(NamedTuple):

@@ -51,6 +51,7 @@ class Messages(Api):
     def read(self, prompt: Prompt) -> None:
         body, version = prompt.request.body, self.version(prompt)
         require(version, "anthropic-version: Field required")
+        require("thread" not in body, "thread: Server-held threads are not simulated. Send the whole history.")
         known = self.fields if version == VERSION else self.fields | _RETIRED_FIELDS
         refuse_extra(body, known - _NOT_FOR_COUNTING if prompt.counting else known)
         if not prompt.counting:

@@ -1,0 +1,1 @@
+"""symloop beside other frameworks: `make bench`."""
