@@ -101,7 +101,7 @@ class Agent(Settings):
             if not run.allows("invalid", MAX_CORRECTIONS):
                 return Outcome.INVALID_OUTPUT
             if not message.calls:  # A call has had the error as its result.
-                run.session.append(Message.user(f"Give your answer by calling final_answer. {error}"))
+                run.session.append(Message.note(f"Give your answer by calling final_answer. {error}"))
             return None
         return Outcome.DONE
 

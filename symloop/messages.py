@@ -127,6 +127,15 @@ class Message:
     def user(cls, text: str) -> Message:
         return cls("user", (Text(text),))
 
+    @classmethod
+    def note(cls, text: str) -> Message:
+        """Something that we tell the model, in the user's role."""
+        return cls("user", (Text(text),), origin="symloop")
+
+    @property
+    def is_note(self) -> bool:
+        return self.origin == "symloop"
+
     @property
     def text(self) -> str:
         return "".join(block.text for block in self.blocks if isinstance(block, Text))

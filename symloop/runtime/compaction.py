@@ -33,10 +33,10 @@ async def compact_if_full(run: Run) -> None:
         # Anything short of a whole summary would lose the history's content for good.
         if reply.stop is not Stop.END or not reply.message.blocks:
             return []
-        messages = (Message.user(PREFACE + reply.message.text), *session.messages[covered:])
+        messages = (Message.note(PREFACE + reply.message.text), *session.messages[covered:])
         return [Compaction(messages, session.run, session.pico, run.journal.planner.snapshot(full=True))]
 
-    order = Order("summary", covered, Message.user(INSTRUCTION), SUMMARY_TOKENS, keep=keep)
+    order = Order("summary", covered, Message.note(INSTRUCTION), SUMMARY_TOKENS, keep=keep)
     while not run.has_given_up_compacting:
         await paid_call(run, order)
         if isinstance(session.log[-1], Compaction):

@@ -20,7 +20,8 @@ GO_ON = "Go on from where you stopped. Tools are available."
 def add_results(run: Run, results: list[ToolResult]) -> None:
     """Take the results of tools that the caller ran. All are checked before any is added."""
     session, tools = run.session, run.toolbox.tools
-    expected = {call.id for call in session.open_calls if isinstance(tools.get(call.name), ClientTool)}
+    # A caller may stop declaring a tool in the very request that brings its result.
+    expected = {call.id for call in session.open_calls if isinstance(tools.get(call.name), ClientTool | None)}
     given = [result.call_id for result in results]
     if len(set(given) & expected) < len(given):
         raise SessionError(f"Results came for calls {given}, but those that wait for one are {sorted(expected)}.")
@@ -56,7 +57,7 @@ def pick_up(run: Run, decisions: Decisions | None) -> None:
     if not session.open_calls and (
         reply.stop not in (Stop.END, Stop.TOOL_USE, Stop.PAUSED) if reply else session.messages[-1].role == "assistant"
     ):
-        session.append(Message.user(GO_ON))
+        session.append(Message.note(GO_ON))
 
 
 def _decide(run: Run, decisions: Decisions) -> None:

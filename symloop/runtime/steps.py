@@ -34,6 +34,6 @@ async def next_reply(run: Run) -> Reply:
         run.warn(exhausted.balance)
         if not has_findings:
             raise
-        reply = await paid_call(run, Order("closing", len(session.messages), Message.user(CLOSING_NOTE), keep=kept))
+        reply = await paid_call(run, Order("closing", len(session.messages), Message.note(CLOSING_NOTE), keep=kept))
     run.steps += 1
     return reply
