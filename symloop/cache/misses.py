@@ -20,6 +20,7 @@ class Cause(StrEnum):
     MESSAGE_CHANGED = "message_changed"
     MODEL_CHANGED = "model_changed"
     COMPACTED = "compacted"
+    TTL_RAISED = "ttl_raised"
     EXPIRED = "expired"
     BEYOND_LOOKBACK = "beyond_lookback"
     UNDER_MINIMUM = "under_minimum"

@@ -23,6 +23,7 @@ from symloop.cache.waits import (
     Observation,
     Opened,
     Pace,
+    Pause,
     Wait,
     WaitBegan,
     WaitEnded,
@@ -33,7 +34,7 @@ from symloop.models import ttl_seconds
 from symloop.usage import Usage
 
 _MAX_ENTRIES = 8
-_MAX_PAUSES = 12
+_MAX_PAUSES = 24
 _MAX_OBSERVATIONS = 1000
 # For a strategy with no `refresh` of its own. A tool nearly always returns, and a person often does not.
 _USER_REFRESHES = 4
@@ -52,7 +53,7 @@ class _Sent(NamedTuple):
     """The tokens that it read or wrote."""
     through: int = -1
     """The last block that it asked to have cached."""
-    length: int = 0
+    lasting: int = 0
     summary: bool = False
     refresh_price: int = 0
     saving: int = 0
@@ -62,6 +63,8 @@ class _Waiting(NamedTuple):
     kind: WaitKind
     refreshes: int = 0
     spent: int = 0
+    on_person: bool = False
+    """Whether any of it was spent on a person, as when a tool runs after its approval."""
 
 
 class Planner:
@@ -144,7 +147,7 @@ class Planner:
             self._refreshable = self._refreshable and miss is None
             if waiting := self._waiting:
                 price = (usage and outline.model.cost(usage)) or self._sent.refresh_price
-                self._waiting = _Waiting(waiting.kind, waiting.refreshes + 1, waiting.spent + price)
+                self._waiting = waiting._replace(refreshes=waiting.refreshes + 1, spent=waiting.spent + price)
             return miss
         self._end_wait(outline, plan, usage, started_at)
         self._trail.follow(outline, plan.shared)
@@ -155,9 +158,10 @@ class Planner:
 
     def wait_began(self, kind: WaitKind, now: float) -> None:
         """The reply is in, and the next request depends on a tool or on a person."""
-        waiting = self._waiting
-        self._waiting = waiting._replace(kind=kind) if waiting else _Waiting(kind)
-        if self._pace.steps and not (waiting and (waiting.kind == kind or kind == "tool")):
+        before = self._waiting
+        _, refreshes, spent, on_person = before or _Waiting(kind)
+        self._waiting = _Waiting(kind, refreshes, spent, on_person or kind == "user")
+        if self._pace.steps and (before is None or self._waiting.on_person != on_person):
             self._observe(WaitBegan(kind, self._sent.tokens, self._pace))
 
     def refresh_at(self) -> float | None:
@@ -213,7 +217,7 @@ class Planner:
             planner._held = tuple(Marker(*marker) for marker in saved["held"])
             planner._ours = tuple(Marker(*marker) for marker in saved["ours"])
             planner._entries = tuple(Entry(*entry) for entry in saved["entries"])
-            planner._pace = Pace(steps, turns, tuple((kind, seconds) for kind, seconds in pauses))
+            planner._pace = Pace(steps, turns, tuple(Pause(*pause) for pause in pauses))
             planner._waiting = saved["waiting"] and _Waiting(*saved["waiting"])
             planner._refreshable = saved["refreshable"]
         return planner
@@ -222,7 +226,7 @@ class Planner:
         """Markers that read what is there and write nothing new."""
         if purpose == "summary":
             markers = _standing([Marker(entry.index, entry.ttl) for entry in layout.entries], outline, standing)[-1:]
-        elif len(outline) == self._sent.length == standing:
+        elif len(outline) == self._sent.lasting == standing:
             markers = self._ours
         else:
             # The provider's own marker would land on whatever has been added.
@@ -247,7 +251,7 @@ class Planner:
         elif managed:
             return None  # Nothing is promised about such a cache, so only our own changes can be named.
         else:
-            cause, detail = self._why_unread(outline, hit, now)
+            cause, detail = self._why_unread(outline, marked, hit, now)
         if model.prices is None:
             return Miss(cause, detail, tokens, None)
         rates = model.prices.rates(usage.input_tokens, usage.surcharges)
@@ -255,7 +259,7 @@ class Planner:
         paid = written * rates.write_at(marked[-1].ttl if marked else None) + (tokens - written) * rates.input
         return Miss(cause, detail, tokens, paid - tokens * rates.read)
 
-    def _why_unread(self, outline: Outline, hit: Entry | None, now: float) -> tuple[Cause, str]:
+    def _why_unread(self, outline: Outline, marked: Markers, hit: Entry | None, now: float) -> tuple[Cause, str]:
         rules = outline.model.rules
         if not self._entries:
             size = round(outline.blocks[self._sent.through].end * self._sent.scale)
@@ -266,8 +270,11 @@ class Planner:
         entry = self._entries[-1]
         if now >= entry.expires_at:
             return Cause.EXPIRED, f"unused for {now - entry.used_at:,.0f} s, with a TTL of {entry.ttl}"
+        beyond = [ttl for index, ttl in marked if index >= entry.index]
+        if beyond and all(ttl_seconds(ttl) > ttl_seconds(entry.ttl) for ttl in beyond):
+            return Cause.TTL_RAISED, f"the {entry.ttl} entry was written again for {beyond[0]}"
         if hit is None or hit.index < entry.index:
-            return Cause.BEYOND_LOOKBACK, f"no {entry.ttl} marker looks back as far as the entry at block {entry.index}"
+            return Cause.BEYOND_LOOKBACK, f"no marker looks back as far as the entry at block {entry.index + 1}"
         return Cause.PROVIDER, "the entry was live and in reach, and the provider did not serve it"
 
     def _end_wait(self, outline: Outline, plan: Plan, usage: Usage | None, now: float) -> None:
@@ -275,12 +282,17 @@ class Planner:
         if not steps:
             self._observe(Opened(outline.head_digest, now, bool(usage and usage.cache_read_tokens)))
         elif self._waiting:
-            kind, gap_s, ttls = self._waiting.kind, max(0.0, now - sent.started_at), outline.model.rules.ttls
-            repeated = outline.blocks[plan.shared - 1].end * sent.scale if plan.shared else 0
-            self._observe(WaitEnded(kind, sent.tokens, self._pace, gap_s, min(1.0, repeated / max(1, sent.tokens))))
+            kind: WaitKind = "user" if self._waiting.on_person else "tool"
+            gap_s, ttls = max(0.0, now - sent.started_at), outline.model.rules.ttls
+            shared = 1.0
+            if outline.settings != self._trail.settings or not plan.shared:
+                shared = 0.0
+            elif plan.shared < sent.lasting:
+                shared = min(1.0, round(outline.blocks[plan.shared - 1].end * sent.scale / max(1, sent.tokens), 2))
+            self._observe(WaitEnded(kind, sent.tokens, self._pace, gap_s, shared))
             turns += kind == "user"
-            if ttls and gap_s >= ttl_seconds(ttls[0]):
-                pauses = (*pauses, (kind, round(gap_s)))[-_MAX_PAUSES:]
+            if shared < 1 or (ttls and gap_s >= ttl_seconds(ttls[0])):
+                pauses = (*pauses, Pause(kind, round(gap_s), shared))[-_MAX_PAUSES:]
         self._pace, self._waiting = Pace(steps + 1, turns, pauses), None
 
     def _observe(self, observation: Observation) -> None:
@@ -340,4 +352,4 @@ def _sent(outline: Outline, plan: Plan, marked: Markers, usage: Usage | None, sc
     rates = rates_for(outline.model, tokens)
     price = cached * rates.read + (tokens - cached) * rates.input
     saving = cached * (rates.write_at() - rates.read)
-    return _Sent(now, tokens, scale, cached, through, len(outline), plan.purpose == "summary", price, saving)
+    return _Sent(now, tokens, scale, cached, through, plan.lasting, plan.purpose == "summary", price, saving)

@@ -13,7 +13,7 @@ from symloop.cache.waits import Observation
 from symloop.errors import ConfigError
 from symloop.models import Model, ttl_seconds
 
-DEFAULT_STRATEGY = "ladder"
+DEFAULT_STRATEGY = "adaptive"
 
 Source = Literal["request", "session", "user", "global", "agent"]
 _CHOICES = ("strategy", "ttl", "tools_ttl", "keep_alive")

@@ -14,14 +14,21 @@ IDLE_LIMIT_S = 4 * 3600
 """No refresh is sent later than this after the last real request."""
 
 
+class Pause(NamedTuple):
+    kind: WaitKind
+    gap_s: float
+    shared: float
+    """The fraction of the earlier request that the later one repeated."""
+
+
 class Pace(NamedTuple):
     """How a conversation has gone so far."""
 
     steps: int = 0
     turns: int = 0
     """Waits for the user that have ended."""
-    pauses: tuple[tuple[WaitKind, int], ...] = ()
-    """The latest waits that outlasted the shortest TTL, with their seconds."""
+    pauses: tuple[Pause, ...] = ()
+    """The latest waits that outlasted the shortest TTL, or after which the history changed."""
 
 
 class Wait(NamedTuple):
@@ -70,7 +77,7 @@ class WaitEnded(NamedTuple):
     gap_s: float
     """From the start of one request to the start of the next."""
     shared: float
-    """The fraction of the earlier request that the later one repeated."""
+    """As in a `Pause`."""
 
 
 Observation = Opened | WaitBegan | WaitEnded
