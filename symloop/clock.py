@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from contextvars import Context, copy_context
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 Action = Callable[[], Coroutine[Any, Any, None]]
@@ -44,6 +45,7 @@ class _VirtualTimer:
     due: float
     action: Action
     waiting: dict[_VirtualTimer, None]
+    context: Context = field(default_factory=copy_context)
 
     def cancel(self) -> None:
         self.waiting.pop(self, None)
@@ -72,7 +74,7 @@ class VirtualClock(Clock):
             timer = min(due, key=lambda timer: timer.due)
             timer.cancel()
             self._now = max(self._now, timer.due)
-            await asyncio.wait([self._start(timer.action)])
+            await asyncio.wait([timer.context.run(self._start, timer.action)])
         self._now = max(self._now, until)
 
     def call_later(self, seconds: float, action: Action) -> Timer:

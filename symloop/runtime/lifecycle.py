@@ -45,6 +45,8 @@ class Start:
     cache: CacheChoice = None
     budget: Budgets = None
     approvals: openings.Decisions | None = None
+    run_id: str | None = None
+    """Made by a caller that may ask twice. If that run has begun, it goes on as if it had never been interrupted."""
 
 
 async def execute(
@@ -69,11 +71,15 @@ async def execute(
             session, store, agent=settings.name, create=create, wait_s=settings.session_wait_s
         ) as journal:
             await _stop_keeping_alive(session)  # The run that we waited for may have started one.
+            if start.run_id and session.run and session.run.id == start.run_id:
+                prompt = Parts([], [], [])
+            elif start.run_id and not prompt.blocks:
+                raise SessionError(f"Session {session.id!r} has gone on with another run, so this one cannot.")
             run, began = await _new_run(setup, toolbox, journal, store, own_store, start, prompt, observer, parent)
             run.consumer = consumer
             called_by = (caller.run.id, caller.call_id) if caller else (None, None)
             run.emit(events.RunStarted(run.id, settings.name, session.id, *called_by))
-            outcome = await _drive(run, loop, prompt, began, start.approvals)
+            outcome = await _drive(run, loop, prompt, began, start)
             await learning.save(run)
             if journal.working.holders:
                 journal.working.keep_alive = KeepAlive(run, "user")
@@ -107,13 +113,13 @@ async def held_open(session: Session) -> AsyncIterator[Session]:
             await _stop_keeping_alive(session, at_once=is_cancelled)
 
 
-async def _drive(run: Run, loop: Loop, prompt: Parts, began: RunBegan, decisions: openings.Decisions | None) -> Outcome:
+async def _drive(run: Run, loop: Loop, prompt: Parts, began: RunBegan, start: Start) -> Outcome:
     session, asked = run.session, None
     openings.add_results(run, prompt.results)
     if prompt.blocks:
         asked = openings.add_prompt(run, prompt)
     else:
-        openings.pick_up(run, decisions)
+        openings.pick_up(run, start.approvals, is_retry=start.run_id is not None)
     if began != session.run:
         session.append(began)
     try:
@@ -143,7 +149,9 @@ async def _new_run(
     given = budgets_in(start.budget)
     if resumed and start.budget is None:  # Forgetting the argument must not lift the cap.
         given = [Budget.from_json(budget) for budget in resumed.budgets]
-    began = RunBegan(resumed.id if resumed else os.urandom(12).hex(), tuple(budget.to_json() for budget in given))
+    began = RunBegan(
+        resumed.id if resumed else start.run_id or os.urandom(12).hex(), tuple(budget.to_json() for budget in given)
+    )
     session_uid = journal.working.uid or session.id
     scope = Scope(began.id, parent.scope.session if parent else session_uid, session.user, store.durable)
     requested = CachePolicy.of(start.cache)
@@ -165,6 +173,7 @@ async def _new_run(
         parent=parent,
         subscribers=list(setup.settings.subscribers),
         observer=observer,
+        meters=parent.meters if parent and parent.store is store else (),
     )
     if parent:
         run.subscribers += [subscriber for subscriber in parent.subscribers if subscriber not in run.subscribers]

@@ -41,7 +41,7 @@ def add_prompt(run: Run, prompt: Parts) -> Message:
     return message
 
 
-def pick_up(run: Run, decisions: Decisions | None) -> None:
+def pick_up(run: Run, decisions: Decisions | None, *, is_retry: bool) -> None:
     """Leave the session so that the loop can go on without a prompt."""
     session, tools = run.session, run.toolbox.tools
     if not session.messages:
@@ -54,6 +54,8 @@ def pick_up(run: Run, decisions: Decisions | None) -> None:
         if not (tool and (tool.idempotent or isinstance(tool, ClientTool))):
             session.append(ToolResult.error(call, UNKNOWN))
     reply = session.last_reply
+    if reply and is_retry:  # Nobody has seen how that reply ends the run, so it is concluded as it stands.
+        return
     if not session.open_calls and (
         reply.stop not in (Stop.END, Stop.TOOL_USE, Stop.PAUSED) if reply else session.messages[-1].role == "assistant"
     ):

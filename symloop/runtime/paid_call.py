@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import replace
-
-import tenacity
+from functools import partial
 
 from symloop import events
 from symloop.budget import Ending, Hold
@@ -21,12 +20,10 @@ from symloop.runtime import learning, replies
 from symloop.runtime.drafts import Draft, Order, draft
 from symloop.runtime.fan_out import Lead, lead_or_follow
 from symloop.runtime.holds import Quote
+from symloop.runtime.retries import with_retries
 from symloop.runtime.run import WARN_AT_FRACTION, Run, notify
 from symloop.session import Compaction, Step
 from symloop.usage import Usage
-
-MAX_RETRY_AFTER_S = 120
-_backoff = tenacity.wait_exponential(multiplier=0.5, max=8) + tenacity.wait_random(0, 0.5)
 
 
 async def paid_call(run: Run, order: Order) -> Reply:
@@ -34,28 +31,12 @@ async def paid_call(run: Run, order: Order) -> Reply:
     if order.purpose == "refresh":  # Late is as good as never, and another model has nothing to keep alive.
         return await _attempt(run, order)
     while True:
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_is_worth_retrying),
-            stop=tenacity.stop_after_attempt(run.settings.max_attempts),
-            wait=_wait_s,
-            sleep=run.settings.clock.sleep,
-            reraise=True,
-        )
         try:
-            return await retrying(_attempt, run, order)
+            return await with_retries(partial(_attempt, run, order), run.settings)
         except ProviderError as error:
             if len(run.providers) == 1 or error.blames_request:
                 raise
             del run.providers[0]  # For the rest of the run: going back would lose the cache again.
-
-
-def _is_worth_retrying(error: BaseException) -> bool:
-    return isinstance(error, ProviderError) and error.retryable and (error.retry_after_s or 0) <= MAX_RETRY_AFTER_S
-
-
-def _wait_s(state: tenacity.RetryCallState) -> float:
-    asked = getattr(state.outcome and state.outcome.exception(), "retry_after_s", None)
-    return _backoff(state) if asked is None else float(asked)
 
 
 async def _attempt(run: Run, order: Order) -> Reply:

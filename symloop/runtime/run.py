@@ -67,6 +67,8 @@ class Run:
     parent: Run | None
     subscribers: list[Subscriber]
     observer: Observer
+    meters: tuple[Pot, ...] = ()
+    """Pots with no limit, which total in the ledger what this run and its sub-agents are charged."""
 
     consumer: Consumer | None = None
     output: Any = None
@@ -93,7 +95,7 @@ class Run:
 
     def pots(self) -> tuple[Pot, ...]:
         now = self.settings.clock.now()
-        return tuple([budget.pot(scope, now) for budget, scope in self.budgets])
+        return (*[budget.pot(scope, now) for budget, scope in self.budgets], *self.meters)
 
     def allows(self, what: Hashable, times: int) -> bool:
         """Count one more of something, and tell whether that is still within `times` for this run."""

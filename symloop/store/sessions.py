@@ -69,6 +69,10 @@ class _Session(NamedTuple):
     token: str = ""
     writer: str = ""
 
+    @property
+    def info(self) -> SessionInfo:
+        return SessionInfo(SessionKey(self.owner, self.id), self.agent, self.created_at, self.updated_at, self.length)
+
 
 class _Setting(NamedTuple):
     text: str
@@ -157,10 +161,11 @@ class Sessions(Engine):
         """One owner's sessions, or everyone's with None; the last written first."""
         prefix = "session/" if owner is None else _session_key(SessionKey(owner, ""))
         rows = await self._run(lambda tx: tx.newest(prefix, _Session, max(limit, 0), max(offset, 0)))
-        return [
-            SessionInfo(SessionKey(row.owner, row.id), row.agent, row.created_at, row.updated_at, row.length)
-            for row in rows
-        ]
+        return [row.info for row in rows]
+
+    async def session_info(self, key: SessionKey) -> SessionInfo | None:
+        row = await self._run(lambda tx: tx.get(_session_key(key), _Session))
+        return row.info if row else None
 
     async def delete_session(self, key: SessionKey) -> bool:
         """Delete a session and its setting, even while it is open. Its charges stay in the ledger."""
