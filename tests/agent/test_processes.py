@@ -1,7 +1,6 @@
 """Real processes that share a store, and die."""
 
 import asyncio
-import multiprocessing
 import os
 import random
 import signal
@@ -12,12 +11,9 @@ import pytest
 from symloop import Agent, tool
 from symloop.simulator import Call, Reply
 from symloop.store import open_store
+from tests.children import CHILDREN
 from tests.kit import LONG_INSTRUCTIONS, MODEL
 from tests.troubled import kill_at_random, start_fleet, troubled_script
-
-# Children of a server that has imported the SDK start in milliseconds, and inherit none of our state.
-CHILDREN = multiprocessing.get_context("forkserver")
-CHILDREN.set_forkserver_preload(["anthropic", "aiohttp", "genai_prices.data", "symloop", "symloop.tools.schemas"])
 
 
 async def test_four_processes_on_one_file_never_overspend(served, sqlite):
