@@ -1,0 +1,180 @@
+"""A server as a toolset: which of its tools the model sees, and what a call's failure tells it."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+
+from symloop.errors import ConfigError, ToolError
+from symloop.mcp import translate
+from symloop.mcp.connection import Lost
+from symloop.mcp.link import Link
+from symloop.mcp.transports import Http, NotSent, Stdio, Transport
+from symloop.messages import ToolCall, ToolSpec, json_bytes
+from symloop.tools import Context, Tool, Toolset, ToolsetUnavailable
+
+if TYPE_CHECKING:
+    from mcp.types import CallToolResult
+    from mcp.types import Tool as ServerTool
+
+SHORTEST_SECRET_CHARS = 8
+UNKNOWN = "The outcome of this call is unknown: it may or may not have taken effect."
+
+Rule = bool | Callable[[dict[str, Any]], bool]
+
+
+class Options(TypedDict, total=False):
+    prefix: str
+    allow: Collection[str] | None
+    approval: bool | Collection[str] | Mapping[str, Rule]
+    idempotent: Collection[str]
+    connect_timeout_s: float
+
+
+class MCP(Toolset):
+    """Make one with `MCP.stdio` or `MCP.http`. It connects on first use, and any number of runs may share it."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        *,
+        prefix: str = "",
+        allow: Collection[str] | None = None,
+        approval: bool | Collection[str] | Mapping[str, Rule] = False,
+        idempotent: Collection[str] = (),
+        connect_timeout_s: float = 30,
+    ) -> None:
+        if importlib.util.find_spec("mcp") is None:
+            raise ConfigError("An MCP server needs the mcp package. Run `pip install 'symloop[mcp]'`.")
+        if not 0 < connect_timeout_s < float("inf"):
+            raise ConfigError(f"connect_timeout_s={connect_timeout_s!r} must be a number above zero.")
+        self._transport, self._prefix = transport, prefix
+        self._mentioned: set[str] = set()
+        self._allowed = None if allow is None else self._by_name(allow, "allow")
+        self._all_need_approval = approval is True
+        self._approval = self._by_name(() if isinstance(approval, bool) else approval, "approval")
+        self._idempotent = self._by_name(idempotent, "idempotent")
+        identity = json_bytes([transport.identity, prefix, self._allowed and sorted(self._allowed)])
+        self._key = f"mcp:{transport.label}:{hashlib.sha256(identity).hexdigest()[:12]}"
+        self._link = Link(transport, connect_timeout_s)
+        weakref.finalize(self, self._link.end)
+        self._listed: list[ServerTool] | None = None
+        self._specs: list[ToolSpec] = []
+        self._server_names: dict[str, str] = {}
+
+    @classmethod
+    def stdio(
+        cls,
+        command: str | Path,
+        *args: str | Path,
+        env: Mapping[str, str] | None = None,
+        cwd: str | Path | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """A server that we start. Its environment is `env` and a few basics, such as PATH and HOME."""
+        if not all(isinstance(word, str | os.PathLike) for word in (command, *args)):
+            raise ConfigError('Give the command word by word, as in MCP.stdio("python", "server.py").')
+        return cls(Stdio([os.fspath(word) for word in (command, *args)], env or {}, cwd), **options)
+
+    @classmethod
+    def http(cls, url: str, *, headers: Mapping[str, str] | None = None, **options: Unpack[Options]) -> Self:
+        """A server that speaks streamable HTTP."""
+        return cls(Http(url, headers or {}), **options)
+
+    def __repr__(self) -> str:
+        return f"MCP({self._transport.label!r})"
+
+    @property
+    def key(self) -> str:
+        return self._key
+
+    def close(self) -> None:
+        """Disconnect, and wait until a child process has ended. Using the toolset again connects again."""
+        self._link.close()
+
+    async def discover(self) -> Sequence[ToolSpec]:
+        try:
+            return self._specs_of(await self._link.tools())
+        except NotSent as error:
+            raise ToolsetUnavailable(self._unreachable(error)) from None
+
+    def tool(self, spec: ToolSpec) -> Tool:
+        approval = self._all_need_approval or self._approval.get(spec.name, False)
+        return _Remote(spec, self, approval=approval, idempotent=spec.name in self._idempotent)
+
+    async def call(self, call: ToolCall) -> object:
+        from mcp import MCPError, types
+
+        arguments = translate.arguments_of(call)
+        try:
+            result = await self._send(call.name, arguments)
+        except NotSent as error:
+            raise ToolError(f"Not run. {self._unreachable(error)}") from None
+        except Lost:
+            raise ToolError(f"The connection to the MCP server was lost. {UNKNOWN}") from None
+        except MCPError as error:
+            was_refused = error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+            raise ToolError(
+                f"{self._without_secrets(error.message)}\n{'' if was_refused else UNKNOWN}".strip()
+            ) from None
+        parts = translate.parts_of(result)
+        text = "\n".join(part for part in parts if isinstance(part, str))
+        if result.is_error:
+            raise ToolError(self._without_secrets(text) or "The tool failed.")
+        return [text, *media] if (media := [part for part in parts if not isinstance(part, str)]) else text
+
+    async def _send(self, name: str, arguments: dict[str, Any]) -> CallToolResult:
+        if self._listed is None:  # The tool was declared from the store, which does not hold the server's own names.
+            self._specs_of(await self._link.tools())
+        if (server_name := self._server_names.get(name)) is None:
+            raise ToolError("Not run. The MCP server no longer has this tool.")
+        return await self._link.request(lambda client: client.call_tool(server_name, arguments))
+
+    def _specs_of(self, listed: list[ServerTool]) -> list[ToolSpec]:
+        if listed is not self._listed:
+            names = {tool.name for tool in listed}
+            # A slip in `approval` would let the real tool run unasked.
+            if self._listed is None and (unknown := self._mentioned - names):
+                raise ConfigError(f"{self!r} has no tool {min(unknown)!r}. Its tools are: {sorted(names)}.")
+            tools = {translate.name_for(self._prefix, tool.name): tool for tool in listed}
+            tools = {name: tool for name, tool in tools.items() if self._allowed is None or name in self._allowed}
+            self._server_names = {name: tool.name for name, tool in tools.items()}
+            self._specs = [translate.spec_of(self._prefix, tool) for tool in tools.values()]
+            self._listed = listed
+        return self._specs
+
+    def _by_name(self, names: Collection[str] | Mapping[str, Rule], option: str) -> dict[str, Rule]:
+        """From the server's names to the model's, which are all that a stored spec has."""
+        if isinstance(names, str) or not isinstance(names, Collection):
+            raise ConfigError(f'{option}={names!r} must be a list of the server\'s tool names, such as ["search"].')
+        self._mentioned.update(names)
+        rules = names if isinstance(names, Mapping) else dict.fromkeys(names, True)
+        return {translate.name_for(self._prefix, name): rule for name, rule in rules.items()}
+
+    def _unreachable(self, error: NotSent) -> str:
+        return f"The MCP server {self._transport.label!r} cannot be reached: {error}."
+
+    def _without_secrets(self, text: str) -> str:
+        """Servers like to quote the credential that they reject."""
+        for secret in self._transport.secrets:
+            if len(secret) >= SHORTEST_SECRET_CHARS:
+                text = text.replace(secret, "[hidden]")
+        return text
+
+
+class _Remote(Tool):
+    def __init__(self, spec: ToolSpec, server: MCP, **settings: Any) -> None:
+        super().__init__(spec.name, **settings)
+        self._spec, self._server = spec, server
+
+    @property
+    def spec(self) -> ToolSpec:
+        return self._spec
+
+    async def run(self, call: ToolCall, context: Context[Any]) -> object:
+        return await self._server.call(call)
