@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 from symloop.errors import ConfigError
+from symloop.models.known import rules_for
 from symloop.models.prices import Prices
-from symloop.models.published import published
-from symloop.models.rules import Rules, rules_for
+from symloop.models.published import published, seller_at
+from symloop.models.rules import Rules
 from symloop.money import to_pico
 from symloop.usage import Usage
+
+DEAREST_HOST = "host:dearest"
+"""The surcharge at which a call through a router is held."""
 
 _registered: dict[str, tuple[Prices | None, dict[str, Any]]] = {}
 
@@ -45,14 +50,17 @@ class Model:
 
 
 @lru_cache(maxsize=256)
-def find_model(name: str) -> Model:
-    """The model called `platform:id`. One that nobody knows gets cautious rules and no prices."""
+def find_model(name: str, base_url: str | None = None, prices: Prices | None = None) -> Model:
+    """The model called `platform:id`, as sold at `base_url`. An unknown one gets cautious rules and no prices."""
     platform, model_id = _split(name)
     own_prices, own_rules = _registered.get(name, (None, {}))
-    rules = rules_for(platform, model_id)
-    prices, context_window = published(platform, model_id, rules)
+    rules = rules_for(platform, model_id, seller_at(base_url))
+    listed_prices, context_window = published(platform, model_id, rules, base_url)
     rules = replace(rules, **{"context_window": rules.context_window or context_window, **own_rules})
-    return Model(platform, model_id, rules, own_prices or prices)
+    prices = prices or own_prices or listed_prices
+    if prices and rules.dearest_host != 1:
+        prices = replace(prices, surcharges={**prices.surcharges, DEAREST_HOST: Fraction(str(rules.dearest_host))})
+    return Model(platform, model_id, rules, prices)
 
 
 def register_model(name: str, *, prices: Prices | None = None, **rules: Any) -> None:
@@ -61,10 +69,14 @@ def register_model(name: str, *, prices: Prices | None = None, **rules: Any) -> 
     known = [rule.name for rule in fields(Rules)]
     if unknown := rules.keys() - known:
         raise ConfigError(f"{', '.join(sorted(unknown))}: no such rule. The rules are {', '.join(known)}.")
+    _registered[name] = (checked_prices(prices), rules)
+    find_model.cache_clear()
+
+
+def checked_prices(prices: object) -> Prices | None:
     if not isinstance(prices, Prices | None):
         raise ConfigError(f"prices={prices!r} is not a Prices. Use Prices.per_million(input=..., output=...).")
-    _registered[name] = (prices, rules)
-    find_model.cache_clear()
+    return prices
 
 
 def _split(name: str) -> tuple[str, str]:

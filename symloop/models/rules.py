@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
 BlockKind = Literal["tool", "instructions", "user", "text", "thinking", "tool_use", "tool_result", "other"]
 """`user` is any part of a user's message, `text` is the assistant's, and `other` is a block that we do not know."""
+
+Quirk = Literal["openai_fields", "no_effort_with_tools", "echo_reasoning", "echo_signature", "old_bedrock_version"]
+"""Where a server departs from the common form of its protocol.
+
+- `openai_fields`: it takes OpenAI's own fields, such as `store` and `max_completion_tokens`, which other servers refuse
+  or ignore.
+- `no_effort_with_tools`: on Chat Completions it refuses a reasoning effort beside tools.
+- `echo_reasoning`, `echo_signature`: a tool call must come back with `reasoning_content`, or with a thought signature.
+- `old_bedrock_version`: Bedrock serves it only under the API version of 2023.
+"""
 
 
 @cache
@@ -46,60 +55,6 @@ class Rules:
     """At most what it adds to explain tools or an output format."""
     image_tokens: int = 50_000
     """At most what one image counts."""
-
-
-CLAUDE = Rules(
-    slots=4,
-    markable=frozenset({"tool", "instructions", "user", "text", "tool_use", "tool_result"}),
-    ttls=("5m", "1h"),
-    longest_ttl_first=True,
-    lookback=20,
-    merges_tool_runs=True,
-    automatic=True,
-    prewarm=True,
-    overhead_tokens=64,
-    image_tokens=5_000,
-)
-GPT_WITH_BREAKPOINTS = Rules(
-    slots=4,
-    markable=frozenset({"instructions", "user", "tool_result"}),
-    ttls=("30m", "12h"),
-    min_tokens=1024,
-    automatic=True,
-    implicit_writes=True,
-    prewarm=True,
-    context_window=922_000,
-    max_output_tokens=128_000,
-    overhead_tokens=64,
-)
-
-
-def _claude(min_tokens: int, context_window: int = 1_000_000, max_output_tokens: int = 128_000) -> Rules:
-    return replace(CLAUDE, min_tokens=min_tokens, context_window=context_window, max_output_tokens=max_output_tokens)
-
-
-_END = r"(?![-.]\d{1,2}\b)"  # "opus-5" must not claim "opus-5-7", which we do not know.
-_BY_MODEL = (
-    (rf"claude-((opus|sonnet)-5[-.][56]|haiku-5[-.]5|opus-5|(fable|mythos)-5([-.][12])?){_END}", _claude(512)),
-    (rf"claude-(opus-4[-.]8|sonnet-5|sonnet-4[-.]6|4\.6-sonnet){_END}", _claude(1024)),
-    (r"claude-opus-4[-.]7", _claude(2048)),
-    (r"claude-opus-4[-.]6", _claude(4096)),
-    (r"claude-(opus|haiku)-4[-.]5", _claude(4096, 200_000, 64_000)),
-    (rf"claude-sonnet-4([-.][05])?{_END}", _claude(1024, 200_000, 64_000)),
-    (r"claude", CLAUDE),
-    (r"gpt-(5\.[6-9]|[6-9])", GPT_WITH_BREAKPOINTS),
-)
-
-
-def rules_for(platform: str, model_id: str) -> Rules:
-    unknown = CLAUDE if platform == "anthropic" else Rules()
-    rules = next((rules for pattern, rules in _BY_MODEL if re.search(pattern, model_id)), unknown)
-    match platform:
-        case "bedrock":
-            return replace(rules, merges_tool_runs=False, automatic=False)
-        case "vertex":
-            return replace(rules, merges_tool_runs=False)
-        case "openai-chat":
-            return replace(rules, ttls=rules.ttls[:1], prewarm=False)
-        case _:
-            return rules
+    quirks: frozenset[Quirk] = frozenset()
+    dearest_host: float = 1
+    """Behind a router, the most that a host may charge, as a multiple of the model's prices."""

@@ -3,5 +3,7 @@
 from symloop.providers.anthropic import Anthropic
 from symloop.providers.base import Provider, Wrapper
 from symloop.providers.names import provider_for
+from symloop.providers.openai import OpenAI, OpenAIChat
+from symloop.providers.openrouter import OpenRouter
 
-__all__ = ["Anthropic", "Provider", "Wrapper", "provider_for"]
+__all__ = ["Anthropic", "OpenAI", "OpenAIChat", "OpenRouter", "Provider", "Wrapper", "provider_for"]

@@ -10,9 +10,17 @@ from typing import Any
 from symloop.errors import ProviderError
 
 _FINAL_CODES = {"enforced_spend_limit_reached", "insufficient_quota", "billing_hard_limit_reached"}
-_FINAL_IN_STREAM = {"invalid_request_error", "authentication_error", "permission_error", "billing_error"}
+_FINAL_IN_STREAM = {"authentication_error", "permission_error", "billing_error", "401", "402", "403"}
+_BAD_REQUEST = {"invalid_request_error", "invalid_prompt", "validationException", "400", "413"}
+TOO_LONG = "context_length_exceeded"
+_SAYS_TOO_LONG = re.compile(
+    rf"{TOO_LONG}|(prompt|input) is too long|maximum (context|prompt) length|exceeds the (available )?context"
+    r"|input token count.*exceeds",
+    re.IGNORECASE,
+)
 # A time-out, or a proxy that lost the answer: the provider may have done the work.
-_LOST_ON_THE_WAY = {408, 499, 502, 504}
+_LOST_ON_THE_WAY = {408, 499, 502, 504, 524}
+_MAX_MESSAGE_CHARS = 2000
 
 
 def classify(error: Exception, sdk: Any) -> ProviderError:
@@ -24,16 +32,20 @@ def classify(error: Exception, sdk: Any) -> ProviderError:
         return _from_status(error)
     if isinstance(error, sdk.APIError):
         return reported_after_200(error.body, str(error))
-    if isinstance(error, TypeError) and "authentication" in str(error):
-        message = "No API key was found. Set ANTHROPIC_API_KEY, or pass a provider with your own client."
-        return ProviderError(message, kind="authentication_error", status=401, maybe_billed=False)
+    if isinstance(error, ImportError):  # The cloud clients import their libraries late.
+        return ProviderError(f"The SDK needs a package that is missing: {error}.", kind="missing_package")
     return ProviderError(f"The reply could not be read ({type(error).__name__}).", kind="malformed", retryable=True)
 
 
 def reported_after_200(body: object, message: str) -> ProviderError:
     """An error inside a response that had begun. Only its type tells what it is."""
     kind, code = _labels(body)
-    is_final = kind in _FINAL_IN_STREAM or bool({kind, code} & _FINAL_CODES)
+    message = message[:_MAX_MESSAGE_CHARS]
+    if _SAYS_TOO_LONG.search(f"{code} {message}"):
+        return ProviderError(message, kind=TOO_LONG, status=400)
+    if {kind, code} & _BAD_REQUEST and code not in _FINAL_CODES:
+        return ProviderError(message, kind=kind or code, status=400)
+    is_final = bool({kind, code} & (_FINAL_IN_STREAM | _FINAL_CODES))
     return ProviderError(message, kind=kind or code or "error", retryable=not is_final)
 
 
@@ -43,8 +55,11 @@ def _from_status(error: Any) -> ProviderError:
     is_final = bool({kind, code} & _FINAL_CODES) or headers.get("x-should-retry") == "false"
     # A gateway answers in its own words, not in the provider's JSON.
     from_gateway = status >= 500 and not (kind or code or "x-amzn-errortype" in headers)
+    message = str(error)[:_MAX_MESSAGE_CHARS]
+    if status in (400, 413, 422) and _SAYS_TOO_LONG.search(message):
+        kind = TOO_LONG
     return ProviderError(
-        str(error)[:2000],
+        message,
         kind=code if code in _FINAL_CODES else kind or code or f"http_{status}",
         status=status,
         retryable=not is_final and (status in (408, 409, 429) or status >= 500),
@@ -55,6 +70,7 @@ def _from_status(error: Any) -> ProviderError:
 
 def _labels(body: Any) -> tuple[str, str]:
     """The error's type and code. They are logged, so anything that is not a plain label is left out."""
+    body = body[0] if isinstance(body, list) and body else body  # Gemini
     error = body.get("error", body) if isinstance(body, dict) else None
     if not isinstance(error, dict):
         return "", ""
@@ -63,7 +79,7 @@ def _labels(body: Any) -> tuple[str, str]:
     kind, code = (
         str(label) if re.fullmatch(r"[\w.-]{1,64}", str(label or "")) else "" for label in (error.get("type"), code)
     )
-    return kind, code
+    return "" if kind == "error" else kind, code
 
 
 def _retry_after_s(headers: Mapping[str, str]) -> float | None:

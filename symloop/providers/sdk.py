@@ -8,17 +8,27 @@ import importlib
 import inspect
 import json
 import os
+import re
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Protocol
+from weakref import WeakKeyDictionary
 
 from symloop.errors import ConfigError, ProviderError, SymloopError
-from symloop.messages import Reply
-from symloop.models import find_model
+from symloop.messages import Reply, json_bytes
+from symloop.models import Prices, find_model
+from symloop.models.catalog import checked_prices
 from symloop.providers.base import Account, Progress, Provider, Request
 from symloop.providers.failures import classify
 from symloop.providers.wire import Briefing, Wire
+
+NO_CONVERSE = (
+    "Bedrock's Converse API is out of scope. For Claude on Bedrock, "
+    "use symloop.providers.Anthropic(ID, anthropic.AsyncAnthropicBedrock())."
+)
+# The SDKs insist on a key, and a local server ignores it.
+_NO_KEY = "none"
 
 
 class Assembler(Protocol):
@@ -56,27 +66,61 @@ def _shared_pool(*identity: object) -> _Pool:
     return _Pool()
 
 
+_accounts: WeakKeyDictionary[object, Account] = WeakKeyDictionary()
+
+
 class SdkProvider(Provider):
+    """`client` is one of the SDK's async clients. Without it, we make one from `base_url` and `api_key`, or else from
+    the environment. `prices` replace the published ones, and `options` add to the agent's.
+    """
+
+    platform: ClassVar[str]
     sdk_name: ClassVar[str]
-    path: ClassVar[str]
+    client_name: ClassVar[str]
     environment_prefix: ClassVar[str]
+    default_url: ClassVar[str]
+    path: ClassVar[str]
+    count_path: ClassVar[str | None] = None
+    counted_fields: ClassVar[Collection[str]] = ()
 
     def __init__(
-        self, platform: str, model_id: str, client: Any, options: Mapping[str, Any] | None, **client_settings: Any
+        self,
+        model: str,
+        client: Any = None,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        prices: Prices | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        if client is not None and not inspect.iscoroutinefunction(getattr(client, "post", None)):
-            raise ConfigError(
-                f"client is a {type(client).__name__}. Pass one of the {self.sdk_name} SDK's async clients."
-            )
-        self.model = find_model(f"{platform}:{model_id}")
+        self._check(client, base_url, api_key)
+        self._own_client, self._base_url, self._api_key = client, base_url, api_key
+        self.client_classes = " ".join(kind.__name__ for kind in type(client).__mro__)
+        self.url = str(client.base_url) if client else base_url or self._variable("BASE_URL") or self.default_url
+        self.model = find_model(f"{self.platform_name()}:{model}", self.url, checked_prices(prices))
         self.options = dict(options or {})
-        self._own_client = client
-        self._client_settings = client_settings
         environment = sorted(
             (name, os.environ[name]) for name in os.environ if name.startswith(self.environment_prefix)
         )
-        self._pool = _shared_pool(self.sdk_name, platform, *environment, *sorted(client_settings.items()))
-        self.account = self._pool if client is None else Account()
+        self._pool = _shared_pool(self.environment_prefix, base_url, api_key, *environment)
+        self.account = self._pool if client is None else _accounts.setdefault(client, Account())
+
+    def _check(self, client: object, base_url: object, api_key: object) -> None:
+        packages = {kind.__module__.partition(".")[0] for kind in type(client).__mro__}
+        if packages & {"botocore", "aiobotocore"}:
+            raise ConfigError(NO_CONVERSE)
+        is_usable = self.sdk_name in packages and inspect.iscoroutinefunction(getattr(client, "post", None))
+        if client is not None and not is_usable:
+            raise ConfigError(
+                f"client is a {type(client).__name__}. Pass one of the {self.sdk_name} SDK's async clients."
+            )
+        if client is not None and (base_url or api_key):
+            raise ConfigError("A client has its own base URL and key. Pass either the client, or base_url and api_key.")
+        if base_url is not None and not (isinstance(base_url, str) and re.match(r"https?://[^/]", base_url)):
+            raise ConfigError('base_url must start with http:// or https://, as in "http://localhost:8080/v1".')
+        # An HTTP library would quote a bad key in its error.
+        if api_key is not None and not (isinstance(api_key, str) and re.fullmatch(r"[!-~]*", api_key)):
+            raise ConfigError("api_key must be ASCII text, with no spaces or line breaks.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model.name!r})"
@@ -85,17 +129,35 @@ class SdkProvider(Provider):
     def make_wire(self, briefing: Briefing) -> Wire: ...
 
     @abstractmethod
-    def make_client(self, **settings: Any) -> Any: ...
-
-    @abstractmethod
     def assembler(self, progress: Progress) -> Assembler: ...
 
     @abstractmethod
-    def read_reply(self, response: Any, progress: Progress) -> Reply: ...
+    def read_reply(self, response: Any, request: Request) -> Reply: ...
 
-    def payload(self, body: bytes) -> dict[str, Any]:
-        """How the body is handed to the SDK's `post`."""
-        return {"content": body}
+    def platform_name(self) -> str:
+        return self.platform
+
+    def client_settings(self) -> dict[str, Any]:
+        """The SDK reads its own variables. The credentials in them are for the address in them, and no other."""
+        if self._base_url is not None:
+            return self.isolated(self._base_url, self._api_key)
+        needs_none = self.url != self.default_url and not any(map(self._variable, ("API_KEY", "AUTH_TOKEN")))
+        return {"api_key": self._api_key or (_NO_KEY if needs_none else None)}
+
+    def isolated(self, base_url: str, api_key: str | None) -> dict[str, Any]:
+        """Settings for a client that sends none of the keys or headers in the SDK's variables."""
+        custom = os.environ.get(f"{self.sdk_name.upper()}_CUSTOM_HEADERS", "")
+        names = ["OpenAI-Organization", "OpenAI-Project", *re.findall(r"^\s*([^:\n]+?)\s*:", custom, re.MULTILINE)]
+        authorization = f"Bearer {api_key or _NO_KEY}"
+        headers = {name: authorization if name.lower() == "authorization" else self.sdk.omit for name in names}
+        return {"base_url": base_url, "api_key": api_key or _NO_KEY, "default_headers": headers}
+
+    def missing_key(self) -> ProviderError:
+        message = f"No API key was found. Set {self.environment_prefix}API_KEY, or give the provider api_key=."
+        return ProviderError(message, kind="authentication_error", status=401, maybe_billed=False)
+
+    def _variable(self, name: str) -> str | None:
+        return os.environ.get(self.environment_prefix + name) or None
 
     @functools.cached_property
     def sdk(self) -> Any:
@@ -110,21 +172,32 @@ class SdkProvider(Provider):
 
     async def prepare(self) -> None:
         if self._own_client is None and asyncio.get_running_loop() not in self._pool.clients:
+            settings = self.client_settings()
             # aiohttp takes a quarter less CPU per request than the SDKs' default transport.
-            await self._pool.adopt(
-                self.make_client(http_client=self.sdk.DefaultAioHttpClient(), **self._client_settings)
-            )
+            client = getattr(self.sdk, self.client_name)(http_client=self.sdk.DefaultAioHttpClient(), **settings)
+            await self._pool.adopt(client)
 
     async def send(self, request: Request, progress: Progress) -> Reply:
         try:
-            response = await (self._stream(request, progress) if request.streamed else self.post(self.path, request))
-            return self.read_reply(response, progress)
+            response = await (self._stream(request, progress) if request.streamed else self._whole(self.path, request))
+            return self.read_reply(response, request)
         except SymloopError:
             raise
         except Exception as error:
+            if isinstance(error, TypeError) and "authentication" in str(error):
+                raise self.missing_key() from error
             raise classify(error, self.sdk) from error
 
-    async def post(self, path: str, request: Request) -> Any:
+    async def count_tokens(self, request: Request) -> int | None:
+        if self.count_path is None:
+            return None
+        fields = {name: value for name, value in json.loads(request.body).items() if name in self.counted_fields}
+        try:
+            return int((await self._whole(self.count_path, request._replace(body=json_bytes(fields))))["input_tokens"])
+        except Exception:
+            return None  # Not every server counts, and the looser bound still holds.
+
+    async def _whole(self, path: str, request: Request) -> Any:
         import httpx2
 
         return json.loads((await self._post(path, request, cast_to=httpx2.Response)).content)
@@ -144,4 +217,7 @@ class SdkProvider(Provider):
     async def _post(self, path: str, request: Request, **reading: Any) -> Any:
         # Never the SDK's retries, also on the user's client: each attempt needs a hold of its own.
         options = {"max_retries": 0, "headers": request.headers}
-        return await self.client.post(path, **self.payload(request.body), options=options, **reading)
+        # These clients move the model into the URL or add fields, so they need a dict.
+        edits_body = re.search("Bedrock|Vertex|Azure", self.client_classes)
+        payload = {"body": json.loads(request.body)} if edits_body else {"content": request.body}
+        return await self.client.post(path, **payload, options=options, **reading)

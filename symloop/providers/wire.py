@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -95,7 +96,7 @@ def checked_options(options: Mapping[str, Any], refused: Collection[str]) -> dic
     if found := sorted(name for name in options if name in refused or name.startswith("extra_")):
         raise ConfigError(
             f"options cannot set {', '.join(found)}: that would change the model, input, tools, output limit or "
-            "number of calls after the cost was reserved. Use the agent's model, instructions, tools and "
+            "number of calls after the cost was reserved. Use the agent's model, instructions, tools, cache and "
             "max_output_tokens."
         )
     try:
@@ -110,6 +111,29 @@ def digests(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]:
         for name in names
         if name in options
     }
+
+
+def nested(options: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """An option that is an object."""
+    value = options.get(name, {})
+    if not isinstance(value, dict):
+        raise ConfigError(f"The option {name}={value!r} must be a dict.")
+    return value
+
+
+def portable_id(call_id: str) -> str:
+    """A tool call's id as both Claude and GPT accept it. Other servers' ids can be longer, or hold any character."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,40}", call_id):
+        return call_id
+    return "call_" + hashlib.sha256(json_bytes(call_id)).hexdigest()[:24]
+
+
+def cache_control(ttl: str) -> bytes:
+    return b',"cache_control":{"type":"ephemeral"%b}' % (b"" if ttl == "5m" else b',"ttl":"%b"' % ttl.encode())
+
+
+def unpriced(option: str, model: Model) -> ConfigError:
+    return ConfigError(f"The price of {option} on {model.name} is unknown. Remove that option.")
 
 
 def ttl_of(cache_control: object) -> str:

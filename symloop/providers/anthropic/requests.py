@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-import re
 from base64 import b64encode
 from typing import Any
 
-from symloop.errors import ConfigError
 from symloop.messages import Block, Media, Message, Opaque, Text, Thinking, ToolCall, ToolResult, ToolSpec, json_bytes
 from symloop.models import Model
-from symloop.providers.wire import Briefing, Finish, Piece, Wire, checked_options, digests, members, ttl_of
+from symloop.providers.wire import (
+    Briefing,
+    Finish,
+    Piece,
+    Wire,
+    cache_control,
+    checked_options,
+    digests,
+    members,
+    nested,
+    portable_id,
+    ttl_of,
+    unpriced,
+)
 
 _REFUSED = {
     *("model", "messages", "system", "tools", "max_tokens", "stream", "thread", "mcp_servers", "billing_policy"),
@@ -37,18 +48,20 @@ class MessagesWire(Wire):
 
     def _read_options(self, options: dict[str, Any]) -> None:
         if "effort" in options:
-            options["output_config"] = {**options.get("output_config", {}), "effort": options.pop("effort")}
+            options["output_config"] = {**nested(options, "output_config"), "effort": options.pop("effort")}
         if betas := options.pop("betas", None):
             self.headers = {"anthropic-beta": betas if isinstance(betas, str) else ",".join(betas)}
         if "cache_control" in options:
             self.own_automatic = ttl_of(options.pop("cache_control"))
+        if "old_bedrock_version" in self.model.rules.quirks:
+            options.setdefault("anthropic_version", "bedrock-2023-05-31")
         self.options = options
         self._options = members(options)
         self.settings = digests(options, _BREAK_THE_CACHE)
         self.surcharges = [f"{name}:{options[name]}" for name in ("speed", "inference_geo") if name in options]
         prices = self.model.prices
-        if prices and (unpriced := set(self.surcharges) - _FREE_OF_CHARGE - prices.surcharges.keys()):
-            raise ConfigError(f"The price of {min(unpriced)} on {self.model.name} is unknown. Remove that option.")
+        if prices and (unknown := set(self.surcharges) - _FREE_OF_CHARGE - prices.surcharges.keys()):
+            raise unpriced(min(unknown), self.model)
 
         match options:
             case {"thinking": {"type": "enabled", "budget_tokens": int(thinking_tokens)}}:
@@ -83,10 +96,6 @@ class MessagesWire(Wire):
         )
 
 
-def cache_control(ttl: str) -> bytes:
-    return b',"cache_control":{"type":"ephemeral"%b}' % (b"" if ttl == "5m" else b',"ttl":"%b"' % ttl.encode())
-
-
 def _tool(spec: ToolSpec) -> bytes:
     described = {"description": spec.description} if spec.description else {}
     return json_bytes(spec.native or {"name": spec.name, **described, "input_schema": spec.schema})
@@ -98,7 +107,7 @@ def _piece(block: Block, lead: bytes, role: str, is_ours: bool, stale: bool) -> 
             content = block.content[0].text if len(block.content) == 1 and isinstance(block.content[0], Text) else None
             result = {
                 "type": "tool_result",
-                "tool_use_id": _call_id(block.call_id),
+                "tool_use_id": portable_id(block.call_id),
                 "content": content or [_content(part) for part in block.content],
             }
             media = [part for part in block.content if isinstance(part, Media)]
@@ -106,11 +115,12 @@ def _piece(block: Block, lead: bytes, role: str, is_ours: bool, stale: bool) -> 
                 "tool_result", lead, json_bytes(result | {"is_error": True} if block.is_error else result), 1, media
             )
         case ToolCall():
-            if is_ours and block.native:
+            call_id = portable_id(block.id)
+            if is_ours and block.native and call_id == block.id:
                 return Piece("tool_use", lead, block.native.encode(errors="replace"), 1)
-            call = {"type": "tool_use", "id": _call_id(block.id), "name": block.name, "input": block.arguments}
+            call = {"type": "tool_use", "id": call_id, "name": block.name, "input": block.arguments}
             return Piece("tool_use", lead, json_bytes(call), 1)
-        case Text() if block.text:
+        case Text() if block.text if is_ours else block.text.strip():  # Blank text is refused, unless Claude wrote it.
             data = block.native.encode(errors="replace") if is_ours and block.native else json_bytes(_content(block))
             return Piece("user" if role == "user" else "text", lead, data, not block.text.isspace())
         case Media():
@@ -127,8 +137,3 @@ def _content(part: Text | Media) -> dict[str, Any]:
         return {"type": "text", "text": part.text}
     source = {"type": "base64", "media_type": part.media_type, "data": b64encode(part.data).decode()}
     return {"type": "image" if part.is_image else "document", "source": source}
-
-
-def _call_id(call_id: str) -> str:
-    """Other providers' ids can hold characters that this API refuses."""
-    return re.sub(r"[^A-Za-z0-9_-]", lambda found: f"_{ord(found[0]):x}", call_id)

@@ -1,0 +1,61 @@
+"""OpenAI's two protocols, which many other servers speak too."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from symloop.messages import Reply
+from symloop.providers.base import Progress, Request
+from symloop.providers.openai.chat_replies import CompletionAssembler, read_completion
+from symloop.providers.openai.chat_requests import ChatWire
+from symloop.providers.openai.responses_replies import ResponseAssembler, read_response
+from symloop.providers.openai.responses_requests import ResponsesWire
+from symloop.providers.sdk import Assembler, SdkProvider
+from symloop.providers.wire import Briefing, Wire
+
+
+class _OnOpenAISdk(SdkProvider):
+    sdk_name = "openai"
+    client_name = "AsyncOpenAI"
+    environment_prefix = "OPENAI_"
+    default_url = "https://api.openai.com/v1"
+
+    def client_settings(self) -> dict[str, Any]:
+        settings = super().client_settings()
+        if not (settings["api_key"] or self._variable("API_KEY")):
+            raise self.missing_key()
+        return settings
+
+
+class OpenAI(_OnOpenAISdk):
+    """The Responses API."""
+
+    platform = "openai"
+    path = "/responses"
+    count_path = "/responses/input_tokens"
+    counted_fields = ("model", "tools", "input", "reasoning", "text", "tool_choice", "parallel_tool_calls")
+
+    def make_wire(self, briefing: Briefing) -> Wire:
+        return ResponsesWire(self.model, briefing)
+
+    def assembler(self, progress: Progress) -> Assembler:
+        return ResponseAssembler(progress)
+
+    def read_reply(self, response: Any, request: Request) -> Reply:
+        return read_response(response, self.platform, request.body)
+
+
+class OpenAIChat(_OnOpenAISdk):
+    """Chat Completions, at OpenAI or at a compatible server."""
+
+    platform = "openai-chat"
+    path = "/chat/completions"
+
+    def make_wire(self, briefing: Briefing) -> Wire:
+        return ChatWire(self.model, briefing)
+
+    def assembler(self, progress: Progress) -> Assembler:
+        return CompletionAssembler(progress)
+
+    def read_reply(self, response: Any, request: Request) -> Reply:
+        return read_completion(response, self.platform, request.body)

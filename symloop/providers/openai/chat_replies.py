@@ -1,0 +1,144 @@
+"""Replies of Chat Completions, whole or streamed, as OpenAI and compatible servers write them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from symloop.messages import Block, Reply, Stop, Text, Thinking, clean, to_json
+from symloop.providers.base import Progress
+from symloop.providers.failures import reported_after_200
+from symloop.providers.openai.replies import reply_of, tool_call
+from symloop.usage import Usage
+
+_STOPS = {
+    "stop": Stop.END,
+    "eos": Stop.END,
+    "tool_calls": Stop.TOOL_USE,
+    "length": Stop.OUTPUT_LIMIT,
+    "model_length": Stop.CONTEXT_FULL,
+    "content_filter": Stop.REFUSED,
+}
+# A router gives the model's own reason too, which can say more.
+_NATIVE_STOPS = {"refusal": Stop.REFUSED, "model_context_window_exceeded": Stop.CONTEXT_FULL}
+# Servers want their reasoning back under the name that they gave it. The first one present holds all of it.
+_REASONING_FIELDS = ("reasoning_details", "reasoning_content", "reasoning")
+_DETAIL_TEXTS = ("text", "summary")
+
+
+def read_completion(response: dict[str, Any], platform: str, request_body: bytes) -> Reply:
+    if response.get("error"):
+        raise reported_after_200(response, to_json(response["error"]))
+    choice = response["choices"][0]
+    if choice.get("error") or choice.get("finish_reason") == "error":
+        raise reported_after_200(choice, to_json(choice.get("error") or "The provider failed in mid-reply."))
+    message = choice["message"]
+    stop = _NATIVE_STOPS.get(choice.get("native_finish_reason")) or _STOPS.get(choice["finish_reason"], Stop.UNKNOWN)
+    stop = Stop.REFUSED if message.get("refusal") else stop
+    return reply_of(response, _blocks(message), stop, Usage.from_chat_completions, platform, request_body)
+
+
+def _blocks(message: dict[str, Any]) -> Iterator[Block]:
+    if name := next((name for name in _REASONING_FIELDS if message.get(name)), None):
+        readable = message.get("reasoning_content") or message.get("reasoning") or ""
+        yield Thinking(clean(readable), to_json({name: message[name]}))
+    if text := _text(message.get("content")) or message.get("refusal"):
+        yield Text(clean(text))
+    for call in message.get("tool_calls") or ():
+        echoed = to_json({"extra_content": call["extra_content"]}) if call.get("extra_content") else None
+        yield tool_call(call.get("id"), call["function"]["name"], call["function"].get("arguments"), echoed)
+
+
+def _text(content: str | list[dict[str, Any]] | None) -> str:
+    return "".join([part.get("text", "") for part in content]) if isinstance(content, list) else content or ""
+
+
+class CompletionAssembler:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._has_begun = False
+        self._texts: dict[str, list[str]] = defaultdict(list)
+        self._details: list[dict[str, Any]] = []
+        self._calls: list[dict[str, Any]] = []
+        self._open_calls: dict[object, dict[str, Any]] = {}
+        self._ending: dict[str, Any] = {}
+        self._billing: dict[str, Any] = {}
+
+    def feed(self, chunk: dict[str, Any]) -> None:
+        if chunk.get("usage"):  # Counts are cumulative: the last ones win.
+            self._billing["usage"] = chunk["usage"]
+        if chunk.get("service_tier"):
+            self._billing["service_tier"] = chunk["service_tier"]
+        for choice in chunk.get("choices") or ():
+            if not self._has_begun:
+                self._has_begun = True
+                self._progress.began()
+            for name, value in (choice.get("delta") or {}).items():
+                if value:
+                    self._add(name, value)
+            if choice.get("finish_reason"):
+                self._ending = choice
+
+    def _add(self, name: str, value: Any) -> None:
+        match name:
+            case "content":
+                self._texts[name].append(text := _text(value))
+                self._progress.text(text)
+            case "reasoning" | "reasoning_content":
+                self._texts[name].append(value)
+                if len(self._texts["reasoning"]) != len(self._texts["reasoning_content"]):  # Some send both.
+                    self._progress.thinking(value)
+            case "refusal":
+                self._texts[name].append(value)
+            case "tool_calls":
+                for delta in value:
+                    self._add_to_call(delta)
+            case "reasoning_details":
+                self._details += value
+
+    def _add_to_call(self, delta: dict[str, Any]) -> None:
+        index, call_id, function = delta.get("index"), delta.get("id"), delta.get("function") or {}
+        call, name = self._open_calls.get(index), function.get("name")
+        # Some servers give every call the same index, or none. Then a name starts the next, unless its id is known.
+        if call is None or (name and call["name"] and not _continues(call, call_id, name, function)):
+            call = self._open_calls[index] = {"id": None, "name": "", "fragments": []}
+            self._calls.append(call)
+        call["id"], call["name"] = call["id"] or call_id, call["name"] or name or ""
+        if fragment := function.get("arguments"):
+            call["fragments"].append(fragment if isinstance(fragment, str) else to_json(fragment))
+        if delta.get("extra_content"):
+            call["extra_content"] = delta["extra_content"]
+
+    def response(self) -> dict[str, Any] | None:
+        if not self._ending:
+            return None
+        message: dict[str, Any] = {name: "".join(fragments) for name, fragments in self._texts.items()}
+        message["reasoning_details"] = _joined(self._details)
+        message["tool_calls"] = [
+            {**call, "function": {"name": call["name"], "arguments": "".join(call["fragments"])}}
+            for call in self._calls
+        ]
+        return {**self._billing, "choices": [{**self._ending, "message": message}]}
+
+
+def _continues(call: dict[str, Any], call_id: str | None, name: str, function: dict[str, Any]) -> bool:
+    """Whether a delta that has a name only repeats it, in the middle of the open call."""
+    if name != call["name"] or (call_id and call_id != call["id"]):
+        return False
+    starts_anew = str(function.get("arguments") or "").startswith("{")
+    return not (starts_anew and tool_call("", name, "".join(call["fragments"]), None).arguments)
+
+
+def _joined(deltas: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """OpenRouter streams a block of reasoning in fragments, and its signature, which closes it, last."""
+    details: list[dict[str, Any]] = []
+    for delta in deltas:
+        last = details[-1] if details else {}
+        is_same = (last.get("type"), last.get("index")) == (delta.get("type"), delta.get("index"))
+        if last and is_same and not last.get("signature") and "data" not in last:
+            texts = {name: (last.get(name) or "") + delta[name] for name in _DETAIL_TEXTS if delta.get(name)}
+            last |= {name: value for name, value in delta.items() if value} | texts
+        else:
+            details.append(dict(delta))
+    return details

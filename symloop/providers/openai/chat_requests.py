@@ -1,0 +1,88 @@
+"""Request bodies of Chat Completions."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from symloop.errors import ConfigError
+from symloop.messages import Media, Message, Text, Thinking, ToolCall, ToolResult, ToolSpec, json_bytes
+from symloop.providers.openai.requests import LEAST_OUTPUT_TOKENS, OpenAIWire, arguments, data_url, function, pdf_file
+from symloop.providers.wire import Briefing, Finish, Piece, members
+
+# What Gemini takes in place of a signature, for a call that it did not make.
+_UNSIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
+
+
+class ChatWire(OpenAIWire):
+    list_name = b"messages"
+    text_type = "text"
+
+    def read_options(self, options: dict[str, Any], briefing: Briefing) -> None:
+        if "effort" in options:
+            options["reasoning_effort"] = options.pop("effort")
+        reasons = options.get("reasoning_effort", "none") != "none"
+        if reasons and briefing.tools and "no_effort_with_tools" in self.model.rules.quirks:
+            raise ConfigError(
+                f'{self.model.name} takes no effort beside tools. Use the Responses API: "openai:{self.model.id}".'
+            )
+        if self.is_openai:
+            options.setdefault("store", False)
+        if self.model.rules.slots:
+            self.refresh_output_tokens = LEAST_OUTPUT_TOKENS
+
+    def tool(self, spec: ToolSpec) -> object:
+        return spec.native or {"type": "function", "function": function(spec)}
+
+    def media(self, media: Media) -> dict[str, Any]:
+        if media.is_image:
+            return {"type": "image_url", "image_url": {"url": data_url(media)}}
+        return {"type": "file", "file": pdf_file(media)}
+
+    def results(self, results: Sequence[ToolResult]) -> list[Piece]:
+        """A tool message holds only text, so images and PDFs follow in a message of their own."""
+        pieces, attached = [], list[Text | Media]()
+        for result in results:
+            call_id = self.call_id(result.call_id)
+            texts = [part for part in result.content if isinstance(part, Text)]
+            if media := [part for part in result.content if isinstance(part, Media)]:
+                texts.append(Text("The files of this result follow in the next user message."))
+                attached += [Text(f"The files of the result of {call_id}:"), *media]
+            pieces.append(self.result({"role": "tool", "tool_call_id": call_id}, "content", texts, result.is_error))
+        return pieces + self.said("tool_result", "user", attached)
+
+    def assistant(self, message: Message, *, is_replayed: bool) -> list[Piece]:
+        text, calls, rules = message.text, message.calls, self.model.rules
+        if not (calls or text.strip()):
+            return []
+        pieces = []
+        thinking = next((block for block in message.blocks if isinstance(block, Thinking)), None)
+        if thinking and is_replayed:
+            pieces.append(Piece("thinking", b"", members(json.loads(thinking.native))))
+        elif calls and "echo_reasoning" in rules.quirks:
+            pieces.append(Piece("thinking", b"", b',"reasoning_content":""'))
+        if text.strip() and "text" in rules.markable:
+            pieces.append(Piece("text", b"", b',"content":[%b]' % json_bytes(self.part(Text(text))), len(b"}]")))
+        elif text.strip():
+            pieces.append(Piece("text", b"", b',"content":' + json_bytes(text)))
+        open_calls = b',"tool_calls":[' if text.strip() else b',"content":null,"tool_calls":['
+        for index, call in enumerate(calls):
+            pieces.append(Piece("tool_use", b"," if index else open_calls, self._call(call, is_replayed, index)))
+        pieces[0] = pieces[0]._replace(lead=b',{"role":"assistant"' + pieces[0].lead)
+        last, end = pieces[-1], b"]}" if calls else b"}"
+        pieces[-1] = last._replace(data=last.data + end, mark_at=last.mark_at and last.mark_at + len(end))
+        return pieces
+
+    def _call(self, call: ToolCall, is_replayed: bool, index: int) -> bytes:
+        echoed = json.loads(call.native) if is_replayed and call.native else {}
+        if not echoed and index == 0 and "echo_signature" in self.model.rules.quirks:
+            echoed = _UNSIGNED
+        made = {"name": call.name, "arguments": arguments(call)}
+        return json_bytes({"id": self.call_id(call.id), "type": "function", "function": made, **echoed})
+
+    def closing_fields(self, finish: Finish) -> dict[str, Any]:
+        # A server that ignored the limit's name would write past the hold, and many know only the older one.
+        limit = {"max_completion_tokens" if self.is_openai else "max_tokens": finish.output_tokens}
+        streaming = {"stream": True, "stream_options": {"include_usage": True}} if finish.streamed else {}
+        return self.cache_fields(finish) | limit | streaming

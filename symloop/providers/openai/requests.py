@@ -1,0 +1,188 @@
+"""What request bodies share on Responses and Chat Completions: options, tiers, breakpoints and content parts."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import abstractmethod
+from base64 import b64encode
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar
+
+from symloop.messages import Media, Message, Text, ToolCall, ToolResult, ToolSpec, json_bytes
+from symloop.models import BlockKind, Model
+from symloop.providers.wire import (
+    Briefing,
+    Finish,
+    Piece,
+    Wire,
+    checked_options,
+    digests,
+    members,
+    portable_id,
+    unpriced,
+)
+
+LEAST_OUTPUT_TOKENS = 16
+
+_REFUSED = {
+    *("model", "models", "input", "messages", "instructions", "prompt", "previous_response_id", "conversation"),
+    *("tools", "functions", "function_call", "web_search_options", "search_parameters", "enable_search", "documents"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict"),
+    *("n", "n_cmpl", "best_of", "use_beam_search", "prediction", "audio", "modalities", "fallbacks", "chat_template"),
+    *("stream", "stream_options", "background", "background_options", "context_management", "truncation"),
+    *("prompt_cache_options", "cache_control"),
+}
+_BREAK_THE_CACHE = (
+    *("reasoning", "reasoning_effort", "text", "response_format", "verbosity"),
+    *("parallel_tool_calls", "prompt_cache_key"),
+)
+
+
+class OpenAIWire(Wire):
+    """Each message is a whole object in one list. The last of its pieces closes it."""
+
+    list_name: ClassVar[bytes]
+    text_type: ClassVar[str]
+    refused: ClassVar[Collection[str]] = ()
+    """Options that this protocol refuses, besides the common ones."""
+
+    def __init__(self, model: Model, briefing: Briefing) -> None:
+        super().__init__(model)
+        self.is_openai = "openai_fields" in model.rules.quirks
+        self.options = options = checked_options(briefing.options, {*_REFUSED, *self.refused})
+        self.read_options(options, briefing)
+        self._hold_for_tier(options)
+        self.settings = digests(options, _BREAK_THE_CACHE)
+        self._own_key = options.get("prompt_cache_key")
+        self._options = members({name: value for name, value in options.items() if name != "prompt_cache_key"})
+
+        start = b'{"model":' + json_bytes(model.id)
+        tools = [
+            Piece("tool", b"," if index else start + b',"tools":[', json_bytes(self.tool(spec)), 1, label=spec.name)
+            for index, spec in enumerate(briefing.tools)
+        ]
+        open_list = b'%b,"%b":[' % (b"]" if tools else start, self.list_name)
+        layers = self.said("instructions", self.instructions_role(), [Text(text) for text in briefing.instructions])
+        self.head = tools + _after(open_list, layers)
+        self._before_messages = b"," if layers else open_list
+
+    @abstractmethod
+    def read_options(self, options: dict[str, Any], briefing: Briefing) -> None:
+        """Check the options, and put them in this protocol's words."""
+
+    @abstractmethod
+    def tool(self, spec: ToolSpec) -> object: ...
+
+    @abstractmethod
+    def media(self, media: Media) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def assistant(self, message: Message, *, is_replayed: bool) -> list[Piece]:
+        """A replayed message goes back as it came. Any other is rebuilt from its text and calls."""
+
+    @abstractmethod
+    def results(self, results: Sequence[ToolResult]) -> list[Piece]: ...
+
+    @abstractmethod
+    def closing_fields(self, finish: Finish) -> dict[str, Any]: ...
+
+    def instructions_role(self) -> str:
+        return "system"
+
+    def encode(self, message: Message, previous: Message | None, *, stale: bool) -> list[Piece]:
+        if message.role == "assistant":
+            pieces = self.assistant(message, is_replayed=message.origin == self.model.platform and not stale)
+        else:
+            parts = [block for block in message.blocks if isinstance(block, Media) or _has_text(block)]
+            pieces = self.results(message.results) + self.said("user", "user", parts)
+        return pieces if previous else _after(self._before_messages, pieces)
+
+    def marker(self, ttl: str) -> bytes:
+        return b',"prompt_cache_breakpoint":{"mode":"explicit","ttl":"%b"}' % ttl.encode()
+
+    def tail(self, finish: Finish) -> bytes:
+        return b"]%b%b}" % (self._options, members(self._cache_key(finish.tenant) | self.closing_fields(finish)))
+
+    def cache_fields(self, finish: Finish) -> dict[str, Any]:
+        """The provider's own marker would write all that follows ours, so beside them it is off unless asked for."""
+        if finish.automatic:
+            return {"prompt_cache_options": {"mode": "implicit", "ttl": finish.automatic}}
+        return {"prompt_cache_options": {"mode": "explicit"}} if finish.marker_ttls else {}
+
+    def said(self, kind: BlockKind, role: str, parts: Sequence[Any]) -> list[Piece]:
+        """A message, with a piece for each part. Where nothing is marked, text is a string, which all servers take."""
+        is_plain = not self.model.rules.slots and all(isinstance(part, Text) for part in parts)
+        opening = b'{"role":"%b","content":' % role.encode()
+        first, between, last = (b'"', b"\\n\\n", b'"}') if is_plain else (b"[", b",", b"]}")
+        pieces = []
+        for number, part in enumerate(parts, 1):
+            start, end = opening + first if number == 1 else between, last if number == len(parts) else b""
+            data = json_bytes(part.text)[1:-1] if is_plain else json_bytes(self.part(part))
+            media = (part,) if isinstance(part, Media) else ()
+            mark_at = 0 if is_plain else len(end) + 1
+            pieces.append(Piece(kind, b"," if number == 1 else b"", start + data + end, mark_at, media))
+        return pieces
+
+    def result(self, fields: dict[str, Any], name: str, parts: Sequence[Text | Media], is_error: bool) -> Piece:
+        """A tool's result, under `name`. These protocols have no flag for an error, so the text says it."""
+        text = "\n".join(part.text for part in parts if isinstance(part, Text))
+        media = [part for part in parts if isinstance(part, Media)]
+        if not media and "tool_result" not in self.model.rules.markable:
+            return Piece("tool_result", b",", json_bytes({**fields, name: "Error: " * is_error + text}))
+        content = [self.part(part) for part in [Text("Error:")] * is_error + list(parts or [Text("")])]
+        return Piece("tool_result", b",", json_bytes({**fields, name: content}), len(b"}]}"), media)
+
+    def part(self, part: Text | Media) -> dict[str, Any]:
+        return {"type": self.text_type, "text": part.text} if isinstance(part, Text) else self.media(part)
+
+    def call_id(self, call_id: str) -> str:
+        # Some open models read the tool's name from the id, so other servers get theirs back untouched.
+        return portable_id(call_id) if self.is_openai or self.model.rules.slots else call_id
+
+    def _cache_key(self, tenant: str | None) -> dict[str, Any]:
+        """Different keys share no hits, so with no tenant there is none, and every conversation shares the prefix."""
+        key = self._own_key
+        if tenant and key:
+            key = hashlib.sha256(json_bytes([tenant, key])).hexdigest()[:32]
+        elif tenant and self.is_openai:
+            key = tenant
+        return {"prompt_cache_key": key} if key else {}
+
+    def _hold_for_tier(self, options: dict[str, Any]) -> None:
+        prices = self.model.prices
+        tiers = {name: factor for name, factor in (prices.surcharges if prices else {}).items() if "tier:" in name}
+        if self.is_openai and any(factor > 1 for factor in tiers.values()) and self.model.platform != "openrouter":
+            options.setdefault("service_tier", "default")  # Left open, a project's setting could double the price.
+        asked = f"service_tier:{options.get('service_tier', 'default')}"
+        if asked == "service_tier:auto" and tiers:
+            asked = max(tiers, key=tiers.__getitem__)
+        if prices and asked not in (*tiers, "service_tier:default"):
+            raise unpriced(asked, self.model)
+        # A cheaper tier is only a wish: the reply says which one served it.
+        self.surcharges = [*self.surcharges, asked] if tiers.get(asked, 1) > 1 else self.surcharges
+
+
+def function(spec: ToolSpec) -> dict[str, Any]:
+    described = {"description": spec.description} if spec.description else {}
+    return {"name": spec.name, **described, "parameters": spec.schema}
+
+
+def arguments(call: ToolCall) -> str:
+    """Many servers parse the arguments in the history, and would refuse every later request over broken ones."""
+    return call.arguments_json if call.arguments else "{}"
+
+
+def data_url(media: Media) -> str:
+    return f"data:{media.media_type};base64,{b64encode(media.data).decode()}"
+
+
+def pdf_file(media: Media) -> dict[str, str]:
+    return {"filename": "document.pdf", "file_data": data_url(media)}
+
+
+def _has_text(block: object) -> bool:
+    return isinstance(block, Text) and bool(block.text)
+
+
+def _after(lead: bytes, pieces: list[Piece]) -> list[Piece]:
+    return [pieces[0]._replace(lead=lead), *pieces[1:]] if pieces else []
