@@ -5,32 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from symloop.models.rules import Quirk, Rules
-
-CLAUDE = Rules(
-    slots=4,
-    markable=frozenset({"tool", "instructions", "user", "text", "tool_use", "tool_result"}),
-    ttls=("5m", "1h"),
-    longest_ttl_first=True,
-    lookback=20,
-    merges_tool_runs=True,
-    automatic=True,
-    prewarm=True,
-    overhead_tokens=64,
-    image_tokens=5_000,
-)
-GPT = Rules(min_tokens=1024, overhead_tokens=64, quirks=frozenset({"openai_fields"}))
-GPT_WITH_BREAKPOINTS = replace(
-    GPT,
-    slots=4,
-    markable=frozenset({"instructions", "user", "tool_result"}),
-    ttls=("30m", "12h"),
-    automatic=True,
-    implicit_writes=True,
-    prewarm=True,
-    context_window=922_000,
-    max_output_tokens=128_000,
-)
+from symloop.models.rules import CLAUDE, GPT, GPT_WITH_BREAKPOINTS, Quirk, Rules
 
 
 def _claude(min_tokens: int, context_window: int = 1_000_000, max_output_tokens: int = 128_000) -> Rules:

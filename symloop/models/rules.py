@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
@@ -58,3 +58,29 @@ class Rules:
     quirks: frozenset[Quirk] = frozenset()
     dearest_host: float = 1
     """Behind a router, the most that a host may charge, as a multiple of the model's prices."""
+
+
+CLAUDE = Rules(
+    slots=4,
+    markable=frozenset({"tool", "instructions", "user", "text", "tool_use", "tool_result"}),
+    ttls=("5m", "1h"),
+    longest_ttl_first=True,
+    lookback=20,
+    merges_tool_runs=True,
+    automatic=True,
+    prewarm=True,
+    overhead_tokens=64,
+    image_tokens=5_000,
+)
+GPT = Rules(min_tokens=1024, overhead_tokens=64, quirks=frozenset({"openai_fields"}))
+GPT_WITH_BREAKPOINTS = replace(
+    GPT,
+    slots=4,
+    markable=frozenset({"instructions", "user", "tool_result"}),
+    ttls=("30m", "12h"),
+    automatic=True,
+    implicit_writes=True,
+    prewarm=True,
+    context_window=922_000,
+    max_output_tokens=128_000,
+)

@@ -193,7 +193,8 @@ class SdkProvider(Provider):
             return None
         fields = {name: value for name, value in json.loads(request.body).items() if name in self.counted_fields}
         try:
-            return int((await self._whole(self.count_path, request._replace(body=json_bytes(fields))))["input_tokens"])
+            count = await self._whole(self.count_path, request._replace(body=json_bytes(fields)))
+            return int(count.get("input_tokens") or count["inputTokens"])  # The second is Bedrock's.
         except Exception:
             return None  # Not every server counts, and the looser bound still holds.
 
