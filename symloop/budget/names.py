@@ -14,7 +14,7 @@ _WINDOW_FORMATS = {"day": "%Y-%m-%d", "month": "%Y-%m"}
 
 def escape(text: str) -> str:
     """Any text as one part of a key. Different texts give different parts."""
-    part = quote(text, safe="@", errors="surrogatepass")
+    part = text if text.isascii() and text.isalnum() else quote(text, safe="@", errors="surrogatepass")
     if len(part) > _LONGEST_PART:
         return f"{part[:60]}#{hashlib.sha256(part.encode()).hexdigest()}"
     return part

@@ -11,12 +11,12 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from symloop.budget import Balance, Limit
-from symloop.budget.accounts import effect
+from symloop.budget.accounts import EMPTY, effect
 from symloop.budget.names import escape
 from symloop.errors import ConfigError, StoreError
 from symloop.store.chain import Entry, link
-from symloop.store.engine import Snapshot, Transaction
-from symloop.store.postings import LIMIT, OPEN, POT, UNCERTAIN, HoldInfo
+from symloop.store.engine import LAST_POSITION, Snapshot, Transaction
+from symloop.store.postings import LIMIT, OPEN, POT, UNCERTAIN, HoldInfo, limit_key
 
 if TYPE_CHECKING:
     from symloop.store.tally import Tally
@@ -151,11 +151,13 @@ class _Audit:
         tx = self._snapshot.tx
         try:
             for key, balance in tx.scan(POT, Balance):
+                if POT + balance.pot != key or len(balance.totals) != len(EMPTY):
+                    raise ValueError(ascii(key))
                 tally.add(key, [-total for total in balance.totals])
             for key, hold in chain(tx.scan(OPEN, HoldInfo), tx.scan(UNCERTAIN, HoldInfo)):
                 tally.add(_hold_fact(key, hold.amount, hold.pots), [-1])
-            for _, limit in tx.scan(LIMIT, Limit):
-                tally.add(_limit_fact(limit), [-1])
+            for key, limit in tx.scan(LIMIT, Limit):
+                tally.add(f"{key} {limit!a}", [-1])
         except (*_MALFORMED, StoreError) as error:
             raise _Fault(f"A stored balance, hold or limit cannot be read: {error}") from None
         for fact in tally.leftovers():
@@ -168,7 +170,7 @@ class _Audit:
 
 
 def _entries(tx: Transaction, after: int) -> Iterator[Entry]:
-    while page := tx.entries(after, 2**63 - 1, 1000, False):
+    while page := tx.entries(after, LAST_POSITION, 1000, False):
         yield from page
         after = page[-1].position
 
@@ -194,7 +196,7 @@ def _hold_fact(key: str, amount: Any, pots: Any) -> str:
 
 
 def _limit_fact(limit: Limit) -> str:
-    return f"{LIMIT}{escape(limit.name)} {limit!a}"
+    return f"{limit_key(limit.name, limit.user)} {limit!a}"
 
 
 def _edited(entry: Entry) -> _Fault:

@@ -17,13 +17,11 @@ from symloop.money import Amount, Dollars, to_usd
 from symloop.store import postings
 from symloop.store.audit import Report, audit
 from symloop.store.chain import Entry
-from symloop.store.engine import Transaction
+from symloop.store.engine import LAST_POSITION, Transaction
 from symloop.store.keys import parse_public_key
 from symloop.store.ledger import Ledger
 from symloop.store.postings import LIMIT, OPEN, POT, UNCERTAIN, HoldInfo, limit_key
 from symloop.store.sessions import Sessions
-
-_LAST_POSITION = 2**63 - 1
 
 
 class Store(Ledger, Sessions):
@@ -122,7 +120,7 @@ class Store(Ledger, Sessions):
         return await self._run(work, (await self._run(find)).locks, (), "unless it may have committed")
 
     async def entries(
-        self, *, after: int = 0, before: int = _LAST_POSITION, limit: int = 100, newest_first: bool = False
+        self, *, after: int = 0, before: int = LAST_POSITION, limit: int = 100, newest_first: bool = False
     ) -> list[Entry]:
         """A page of the entries between two positions."""
         return await self._run(lambda tx: tx.entries(after, before, max(limit, 0), newest_first))
@@ -170,7 +168,7 @@ class Store(Ledger, Sessions):
 
     def _last_position(self) -> int:
         with self._snapshot() as snapshot:
-            return max((entry.position for entry in snapshot.tx.entries(0, _LAST_POSITION, 1, True)), default=0)
+            return max((entry.position for entry in snapshot.tx.entries(0, LAST_POSITION, 1, True)), default=0)
 
     async def _change_limit(
         self, name: str, user: str | None, change: Callable[[Limit | None], Limit], reason: str

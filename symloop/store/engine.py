@@ -20,6 +20,8 @@ T = TypeVar("T")
 Row = TypeVar("Row", bound=tuple[Any, ...])
 Retry = Literal["briefly", "until done", "unless it may have committed"]
 
+LAST_POSITION = 2**63 - 1
+
 
 class Transaction(ABC):
     now: float

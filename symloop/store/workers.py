@@ -1,6 +1,6 @@
 """Threads that run transactions for any number of event loops, many to one commit.
 
-Jobs that share a lock stay with one thread, in order. Others can pass them on another thread.
+Jobs that share a lock run on one thread at a time. Others can pass them on another thread.
 """
 
 from __future__ import annotations

@@ -56,7 +56,9 @@ TAMPERING = [
     (edit_row("pot/", "30000000", "0"), "'pot/name=team' is not what"),
     (edit_row("pot/", "[", "{"), "cannot be read"),
     ([f"DELETE FROM {ROWS} WHERE key LIKE 'pot/%'"], "'pot/name=team' is not what"),
-    (edit_row("limit/", "1000", "9000"), "'limit/team' is not what"),
+    (edit_row("limit/", "1000", "9000"), "'limit/team/' is not what"),
+    ([f"UPDATE {ROWS} SET key = 'limit/a/' WHERE key LIKE 'limit/%'"], "'limit/a/' is not what"),
+    (edit_row("pot/", ",10000000,10,0]", "]"), "cannot be read"),
     (edit_row("open/", "10000000", "90000000"), "'open/.*' is not what"),
     ([f"DELETE FROM {ROWS} WHERE key LIKE 'uncertain/%'"], "'uncertain/.*' is not what"),
 ]

@@ -112,9 +112,12 @@ async def test_a_store_from_a_newer_version_is_refused_untouched(store, other, u
 async def test_a_write_that_the_database_refuses_fails_alone_and_loses_no_money(store, url):
     hold, lease = await store.reserve(ask(TEAM)), await open_chat(store)
     sql(url, "DROP TABLE symloop_records")
-    log = Append(lease, 0, [b"a private reply"])
+    log = Append(await open_chat(store, KEY._replace(id="other")), 0, [b"a private reply"])
     results = await asyncio.gather(
-        store.settle(hold, settled(4), log), store.close_session(lease, log), spend(store, TEAM), return_exceptions=True
+        store.settle(hold, settled(4), log),
+        store.close_session(lease, log._replace(lease=lease)),
+        spend(store, TEAM),
+        return_exceptions=True,
     )
     assert [type(result) for result in results] == [StoreError, StoreError, tuple]
     assert "private" not in str(results[0])
