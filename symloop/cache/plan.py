@@ -19,6 +19,14 @@ Purpose = Literal["step", "summary", "refresh"]
 _ESTIMATE_ERROR = 2
 
 
+class IllegalPlacement(PlacementError):
+    """Takes a strategy's name, and the rule that it broke."""
+
+    def __str__(self) -> str:
+        name, rule = self.args
+        return f"The strategy {name!r} made an illegal placement: {rule}. check_strategy finds the smallest case."
+
+
 @dataclass(slots=True)
 class Plan:
     markers: Markers
@@ -76,10 +84,7 @@ def checked(chosen: object, outline: Outline, policy: Policy, slots: int) -> lis
         ]
         if not (rule := broken_rule(markers, outline)):
             return markers
-    raise PlacementError(
-        f"The strategy {policy.name!r} made an illegal placement: {rule}. "
-        "symloop.testing.check_strategy finds the smallest case."
-    )
+    raise IllegalPlacement(policy.name, rule)
 
 
 def joined(pinned: list[Marker], ours: list[Marker], outline: Outline, notices: list[Notice]) -> list[Marker]:

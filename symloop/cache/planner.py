@@ -50,7 +50,10 @@ class _Sent(NamedTuple):
     scale: float = 1.0
     """Reported over estimated size."""
     cached: int = 0
-    """The tokens that it read or wrote."""
+    """The tokens that it read or wrote; an estimate unless `reported`."""
+    reported: bool = False
+    marked: int = 0
+    """The estimated tokens that it asked to have cached."""
     through: int = -1
     """The last block that it asked to have cached."""
     lasting: int = 0
@@ -241,15 +244,15 @@ class Planner:
         managed = plan.policy.enabled and not model.rules.slots
         if read is None or sent.through < 0 or not (marked or managed):
             return None
-        tokens = min(sent.cached or sent.tokens, usage.input_tokens) - read
+        tokens = min(sent.cached or sent.marked, usage.input_tokens) - read
         if tokens <= (_READ_SLACK if read else 0):
             return None
         if change := what_changed(self._trail, outline, plan.shared, sent.through):
             cause, detail = change
             if sent.summary and cause is Cause.MESSAGE_CHANGED:
                 cause, detail = Cause.COMPACTED, "the history was replaced by its summary"
-        elif managed:
-            return None  # Nothing is promised about such a cache, so only our own changes can be named.
+        elif managed or (read > tokens and not sent.reported):
+            return None  # Nothing is promised about a managed cache, and an estimate is no proof of a small loss.
         else:
             cause, detail = self._why_unread(outline, marked, hit, now)
         if model.prices is None:
@@ -262,7 +265,7 @@ class Planner:
     def _why_unread(self, outline: Outline, marked: Markers, hit: Entry | None, now: float) -> tuple[Cause, str]:
         rules = outline.model.rules
         if not self._entries:
-            size = round(outline.blocks[self._sent.through].end * self._sent.scale)
+            size = self._sent.marked
             if rules.min_tokens is None or size < rules.min_tokens * 1.25:
                 minimum = f"{rules.min_tokens:,}" if rules.min_tokens else "not known"
                 return Cause.UNDER_MINIMUM, f"the marked prefix was about {size:,} tokens, and the minimum is {minimum}"
@@ -305,7 +308,7 @@ def _standing(markers: Sequence[Marker], outline: Outline, count: int) -> Marker
 
 
 def _cached(usage: Usage | None) -> int | None:
-    if usage is None or (usage.cache_read_tokens is None and usage.cache_write_tokens is None):
+    if usage is None or usage.cache_read_tokens is None or usage.cache_write_tokens is None:
         return None
     return usage.input_tokens - usage.uncached_tokens
 
@@ -346,10 +349,22 @@ def _sent(outline: Outline, plan: Plan, marked: Markers, usage: Usage | None, sc
     scale = tokens / estimate if estimate else scale
     managed = plan.policy.enabled and not outline.model.rules.slots
     through = marked[-1].index if marked else plan.lasting - 1 if managed else -1
-    cached = _cached(measured)
-    if cached is None or not marked:
-        cached = round(outline.blocks[through].end * scale) if through >= 0 else 0
+    asked = round(outline.blocks[through].end * scale) if through >= 0 else 0
+    reported = _cached(measured) if marked else None
+    cached = asked if reported is None else reported
     rates = rates_for(outline.model, tokens)
     price = cached * rates.read + (tokens - cached) * rates.input
     saving = cached * (rates.write_at() - rates.read)
-    return _Sent(now, tokens, scale, cached, through, plan.lasting, plan.purpose == "summary", price, saving)
+    return _Sent(
+        now,
+        tokens,
+        scale,
+        cached,
+        reported is not None,
+        asked,
+        through,
+        plan.lasting,
+        plan.purpose == "summary",
+        price,
+        saving,
+    )

@@ -56,14 +56,15 @@ class Prompt:
     def _add(self, blocks: Sequence[tuple[BlockKind, int]]) -> None:
         for kind, tokens in blocks:
             serial = next(self._serials)
-            self.outline.add(kind, tokens, serial.to_bytes(8), markable=True)
+            self.outline.add(kind, tokens, serial.to_bytes(8), markable=kind != "text" or tokens > 0)
             block = self.outline.blocks[-1]
             self.prefixes.append(_Prefix(serial, block.end, block.position))
-            if block.markable:
+            if block.markable or kind in ("user", "tool_result"):
                 self.message_ends.append(block.index)
 
 
 class Call(NamedTuple):
+    at: float
     plan: Plan
     usage: Usage
     miss: Miss | None
@@ -107,7 +108,7 @@ class Player:
             prompt.prefixes, markers, now, automatic=plan.automatic, boundaries=prompt.message_ends
         )
         usage = Usage(prompt.prefixes[-1].tokens, 0, bill.read, sum(bill.written.values()), bill.written)
-        return Call(plan, usage, self.planner.record(prompt.outline, plan, usage, started_at=now))
+        return Call(now, plan, usage, self.planner.record(prompt.outline, plan, usage, started_at=now))
 
     def wait(self, kind: WaitKind, since: float, until: float, pinned: Sequence[Marker] = ()) -> Iterator[Call]:
         """The refreshes sent between a reply and the next request. The policy is never told when that comes."""
