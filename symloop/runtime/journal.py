@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from symloop.budget import Budget
 from symloop.cache import Planner
 from symloop.errors import SessionError
 from symloop.session import Compaction, Session, Step, decode, encode
@@ -31,8 +30,6 @@ class Working:
     planner: Planner | None = None
     uid: str | None = None
     saved: int = 0
-    budgets: Sequence[Budget] = ()
-    """The last call's, kept alive so that a resumed run finds what they have spent."""
     holders: int = 0
     keep_alive: KeepAlive | None = None
     last_in_line: Future[None] | None = None

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from symloop import events
 from symloop.budget import Budget, Exhausted, Scope
@@ -16,6 +15,7 @@ from symloop.errors import ConfigError, PlacementError, ProviderError, SessionEr
 from symloop.money import NOTHING
 from symloop.results import Outcome, Result
 from symloop.runtime import learning, openings
+from symloop.runtime.admission import admit_budgets
 from symloop.runtime.holds import load_corrections
 from symloop.runtime.inputs import Parts, UserPrompt, read_parts
 from symloop.runtime.journal import Journal, working, writing
@@ -31,7 +31,6 @@ from symloop.store import Store, open_store
 Loop = Callable[[Run], Awaitable[Outcome]]
 
 _UNSET = CachePolicy()
-_homes: WeakKeyDictionary[Budget, Store] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,7 +176,7 @@ async def _new_run(
     )
     if parent:
         run.subscribers += [subscriber for subscriber in parent.subscribers if subscriber not in run.subscribers]
-    _admit_budgets(run, given)
+    admit_budgets(run, given)
     await learning.load(run)
     await load_corrections(run)
     return run, began
@@ -213,23 +212,6 @@ def _check_nesting(session: Session, parent: Run | None, setup: Setup) -> None:
             raise SessionError(f"Session {session.id!r} is in use by the run that called this tool. Use another.")
         if depth > ancestor.settings.max_depth:
             raise ConfigError(f"{setup.settings.name} is nested deeper than max_depth={ancestor.settings.max_depth}.")
-
-
-def _admit_budgets(run: Run, given: list[Budget]) -> None:
-    for budget in (*run.setup.budgets, *given):
-        if budget.needs_store and not run.has_own_store:
-            raise ConfigError(
-                f'{budget!r} must be kept somewhere. Set store="sqlite:///agent.db" (or "memory", or SYMLOOP_STORE).'
-            )
-        is_one_pot = budget.name is None and budget.per not in ("run", "session")
-        if is_one_pot and _homes.setdefault(budget, run.store) is not run.store:
-            raise ConfigError(f"{budget!r} is in use on another store, and would be spent once on each. Use one store.")
-    run.pots()  # A per-user budget with no user fails here, before the session changes.
-    run.journal.working.budgets = given
-    if run.budgets:
-        run.store.forget_with(
-            run.session, run=run.id, session=None if run.parent or run.session.stored else run.scope.session
-        )
 
 
 async def _policy(

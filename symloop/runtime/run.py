@@ -83,6 +83,8 @@ class Run:
     """What the strategy has seen since its learning was last stored."""
     marked_prompt: tuple[int, Message, list[tuple[int, str]]] | None = None
     """The prompt's place in the history, the prompt, and the caller's own markers on it."""
+    claim: object = None
+    """Keeps the run's pots in the memory store."""
     has_given_up_compacting: bool = False
     is_approved: bool = False
     """The open calls were approved just now. Never stored, so that a yes cannot outlive a crash and count twice."""

@@ -33,10 +33,11 @@ async def answer_open_calls(run: Run, run_tool: RunTool) -> Outcome | None:
     run.is_approved = False
     await run.wait_for_consumer()
     await run.journal.save()  # A yes is used up on disk before it takes effect.
+    max_chars = _room_for_each(run, len(calls))
     keep_alive = KeepAlive(run, "tool")
     try:
         for batch in _batches(run, [call for call in calls if not isinstance(tools.get(call.name), ClientTool)]):
-            await _all([_answer(run, call, run_tool) for call in batch])
+            await _all([_answer(run, call, run_tool, max_chars) for call in batch])
     except BaseException:
         await keep_alive.stop(at_once=True)
         raise
@@ -49,6 +50,12 @@ async def invoke(run: Run, call: ToolCall) -> object:
     if call.name not in tools:
         raise ToolError(f"There is no tool named {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
     return await tools[call.name].run(call, Context(run.deps, run.session.user, run.session.id, call.id))
+
+
+def _room_for_each(run: Run, calls: int) -> int:
+    """A turn's results fill about half the window at most. More would be rejected, and no summary could help."""
+    limit, window = run.settings.max_tool_output_chars, run.providers[0].model.rules.context_window
+    return limit if window is None else min(limit, 2 * window // calls)
 
 
 def _batches(run: Run, calls: Sequence[ToolCall]) -> Iterator[list[ToolCall]]:
@@ -75,9 +82,9 @@ async def _all(work: list[Coroutine[Any, Any, None]]) -> None:
         raise
 
 
-async def _answer(run: Run, call: ToolCall, run_tool: RunTool) -> None:
+async def _answer(run: Run, call: ToolCall, run_tool: RunTool, max_chars: int) -> None:
     CALLER.set(Caller(run, call.id))
-    clock, max_chars = run.settings.clock, run.settings.max_tool_output_chars
+    clock = run.settings.clock
     run.emit(events.ToolStarted(run.id, call))
     started_at, exception = clock.now(), None
     try:

@@ -1,6 +1,7 @@
 """The simulator's own bill is the judge."""
 
 import asyncio
+import gc
 import hashlib
 import random
 from decimal import Decimal
@@ -293,3 +294,16 @@ async def test_no_hold_is_kept_while_a_tool_runs_and_no_override_skips_a_settlem
         )
     assert of_type(seen, events.ToolFinished)[0].exception is None
     assert (await store.balances(name="n"))[0].spent.usd == sim.bill
+
+
+@pytest.mark.parametrize("per", ["run", None])
+async def test_what_a_paused_run_has_spent_outlives_its_objects_in_the_memory_store(sim, per):
+    sim.script = endless
+    agent = agent_on(sim, max_steps=15, store=MemoryStore())
+    await agent.run("Go", session="s", budget=Budget(usd="0.04", per=per))
+    for _ in range(4):
+        for other in range(300):  # Pushes ours out of the recent ones.
+            agent.session(str(other))
+        gc.collect()
+        await agent.resume("s")
+    assert Decimal("0.01") < sim.bill <= Decimal("0.04")

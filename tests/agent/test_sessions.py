@@ -86,7 +86,7 @@ async def test_a_fork_starts_at_an_earlier_point_and_reads_its_cache(sim, sqlite
     await agent.run("Second", session="s")
     fork = await agent.sessions.fork("s", at=4, id="other")
     await agent.run("Another second", session=fork)
-    assert_each_reads_the_last([sim.requests[1], sim.requests[4]])
+    assert sim.requests[4].read_tokens >= sim.requests[1].read_tokens + sim.requests[1].write_tokens > 0
     assert texts(await agent.sessions.transcript("s"))[4] == "Second"
     assert texts(await agent.sessions.transcript("other"))[4] == "Another second"
     for arguments, message in (({"at": 2}, "tool calls"), ({"at": 99}, "0 to 8"), ({"id": "other"}, "exists")):

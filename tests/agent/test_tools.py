@@ -245,3 +245,11 @@ async def test_a_tool_method_may_not_hide_the_loop(sim):
 
     with pytest.raises(ConfigError, match="hides part of Agent"):
         await agent_on(sim, cls=Confused).run("Hi")
+
+
+async def test_many_large_results_cannot_overflow_the_window(sim):
+    async def dump():
+        return "x" * 50_000
+
+    results = await results_of(sim, [dump], *[Call("dump")] * 40, model_id="claude-haiku-4-5")
+    assert all("characters cut" in result for result in results)
