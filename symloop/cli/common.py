@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
 import importlib
 import inspect
 import os
 import sys
+from collections.abc import Callable, Coroutine
+from contextlib import redirect_stdout
+from enum import IntEnum
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated
+from typing import Annotated, Any, ParamSpec
 
 import typer
 
 from symloop.agent import Agent
 from symloop.errors import ConfigError
 from symloop.store import Store, open_store
+
+P = ParamSpec("P")
 
 AgentArgument = Annotated[
     str, typer.Argument(metavar="AGENT", help="An agent or its class, as module:Name or path/to/file.py:Name.")
@@ -28,17 +35,70 @@ StoreOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+UserOption = Annotated[str | None, typer.Option("--user", metavar="ID", help="The user whom it belongs to.")]
+SessionArgument = Annotated[str, typer.Argument(metavar="SESSION", help="An id, as `symloop sessions` lists it.")]
+LimitOption = Annotated[int, typer.Option("--limit", min=1, max=10**9, metavar="N", help="How many to list.")]
+ImportOption = Annotated[
+    list[str] | None,
+    typer.Option("--import", metavar="MODULE", help="A module or .py file that registers strategies or models."),
+]
+
+
+class ExitCode(IntEnum):
+    """Those from 3 to 10 are a run's outcomes, by name."""
+
+    DONE = 0
+    FAILED = 1
+    MISUSED = 2
+    BUDGET_EXHAUSTED = 3
+    AWAITING_APPROVAL = 4
+    MAX_STEPS = 5
+    TRUNCATED = 6
+    REFUSED = 7
+    INVALID_OUTPUT = 8
+    AWAITING_TOOLS = 9
+    UNKNOWN_STOP = 10
+    LEDGER_AT_FAULT = 11
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+
+    @classmethod
+    def of(cls, error: BaseException) -> ExitCode:
+        if isinstance(error, KeyboardInterrupt):
+            return cls.INTERRUPTED
+        return cls.MISUSED if isinstance(error, ConfigError) else cls.FAILED
+
+
+def blocking(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
+    """An async command as typer needs it."""
+
+    @functools.wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        asyncio.run(command(*args, **kwargs))
+
+    return run
+
+
+def import_source(source: str) -> ModuleType:
+    """A module, or a file whose name ends in .py. The current folder is importable."""
+    with redirect_stdout(sys.stderr):  # What it prints is no part of the command's result.
+        return _import_file(Path(source)) if source.endswith(".py") else _import(source, Path.cwd())
+
+
+def members_at(target: str, what: str) -> tuple[dict[str, Any], str]:
+    """What the module of `module:name` defines, and the name."""
+    source, _, name = target.rpartition(":")
+    if not source or not name.isidentifier():
+        raise ConfigError(f"{target!r} does not name {what}. Write module:Name or path/to/file.py:Name.")
+    return vars(import_source(source)), name
 
 
 def load_agent(target: str) -> Agent:
     """The agent that `module:Name` or `path/to/file.py:Name` names. A class is called with no arguments."""
-    source, _, name = target.rpartition(":")
-    if not source or not name.isidentifier():
-        raise ConfigError(f"{target!r} does not name an agent. Write module:Name or path/to/file.py:Name.")
-    members = vars(_import_file(Path(source)) if source.endswith(".py") else _import(source, Path.cwd()))
+    members, name = members_at(target, "an agent")
     agents = {key: value for key, value in members.items() if _is_agent(value)}
     if name not in agents:
-        raise ConfigError(f"{source} has no agent named {name!r}. Its agents: {', '.join(agents) or 'none'}.")
+        raise ConfigError(f"{target} is not an agent. That module's agents: {', '.join(agents) or 'none'}.")
     found = agents[name]
     if isinstance(found, Agent):
         return found
@@ -60,6 +120,26 @@ def default_store(option: str | None, agent: Agent | None = None) -> Store:
     return open_store(chosen or f"sqlite:///{platformdirs.user_data_path('symloop') / 'symloop.db'}")
 
 
+def lasting_store(option: str | None) -> Store:
+    store = default_store(option)
+    if not store.durable:
+        raise ConfigError('The store "memory" starts empty and ends with this command. Give --store sqlite:///PATH.')
+    return store
+
+
+async def existing_store(option: str | None) -> Store:
+    """The store, for a command that has no business making a new one at a mistyped path."""
+    store = lasting_store(option)
+    if option or os.environ.get("SYMLOOP_STORE"):
+        await anext(store.export(), None)  # Most reads create what is missing. This one raises.
+    return store
+
+
+def place_of(store: Store) -> str:
+    """Where the store is, with no password."""
+    return str(getattr(store, "where", "memory"))
+
+
 def _is_agent(value: object) -> bool:
     return isinstance(value, Agent) or (isinstance(value, type) and issubclass(value, Agent) and value is not Agent)
 
@@ -75,7 +155,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _import(name: str, folder: Path) -> ModuleType:
-    sys.path[:0] = [each for each in dict.fromkeys((str(folder), os.getcwd())) if each not in sys.path[:1]]
+    sys.path[:] = dict.fromkeys((str(folder), os.getcwd(), *sys.path))
     try:
         if all(name.split(".")):
             return importlib.import_module(name)

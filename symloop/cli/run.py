@@ -1,0 +1,166 @@
+"""`symloop run` and `symloop chat`."""
+
+from __future__ import annotations
+
+import io
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from symloop.budget import Budget
+from symloop.cli.common import AgentArgument, ExitCode, JsonOption, StoreOption, UserOption
+from symloop.cli.terminal import ask, note, plural
+from symloop.errors import ConfigError, SessionError
+from symloop.runtime.blocking import run_blocking
+from symloop.runtime.inputs import MAX_TEXT_CHARS
+
+if TYPE_CHECKING:
+    from symloop.cli.conversation import Conversation
+
+SessionOption = Annotated[
+    str | None, typer.Option("--session", metavar="ID", help="A session to go on with, or start.")
+]
+CacheOption = Annotated[str | None, typer.Option("--cache", metavar="NAME[:TTL]", help="A strategy, or off.")]
+ModelOption = Annotated[str | None, typer.Option("--model", metavar="PROVIDER:ID", help="In place of the agent's.")]
+
+_QUIET_PIPE_S = 3
+
+
+def run(
+    agent: AgentArgument,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="It follows any piped input. Leave both out to resume.")
+    ] = None,
+    session: SessionOption = None,
+    user: UserOption = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="USD", help="The most that this prompt may cost, however often it resumes.")
+    ] = None,
+    cache: CacheOption = None,
+    model: ModelOption = None,
+    approve: Annotated[list[str] | None, typer.Option(metavar="ID", help="Say yes to a call that waits.")] = None,
+    deny: Annotated[list[str] | None, typer.Option(metavar="ID", help="Say no to a call that waits.")] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Give an agent one prompt, or resume a session."""
+    from symloop.cli.conversation import Conversation
+
+    decisions = dict.fromkeys(approve or (), True) | dict.fromkeys(deny or (), False)
+    if decisions and (prompt is not None or session is None):
+        raise ConfigError("--approve and --deny resume a session. Give --session, and no prompt.")
+    limit = None if budget is None else Budget(usd=budget, per="run")
+    talk = Conversation(
+        agent, session=session, user=user, budget=limit, cache=cache, model=model, store=store, as_json=as_json
+    )
+    code = talk.turn(None if decisions else _prompt(prompt), decisions)
+    if code is ExitCode.AWAITING_APPROVAL:
+        talk.suggest_decisions()
+    elif code is ExitCode.BUDGET_EXHAUSTED:
+        talk.suggest("To resume, with a higher --budget or after `symloop budget top-up`", "run")
+    elif code in (ExitCode.INTERRUPTED, ExitCode.FAILED, ExitCode.MAX_STEPS, ExitCode.TRUNCATED):
+        talk.suggest("To resume", "run")
+    elif talk.has_begun and talk.store.durable:
+        note(f"Session {talk.session}", "dim")
+    raise typer.Exit(code)
+
+
+def chat(
+    agent: Annotated[
+        str | None, typer.Argument(metavar="[AGENT]", help="As for `run`. With none, talk to --model itself.")
+    ] = None,
+    session: SessionOption = None,
+    user: UserOption = None,
+    budget: Annotated[str | None, typer.Option(metavar="USD", help="The most that this session may cost.")] = None,
+    cache: CacheOption = None,
+    model: ModelOption = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Talk to an agent, keeping its cache warm as you type."""
+    from symloop.cli.conversation import Conversation
+
+    if not (agent or model):
+        raise ConfigError("There is nobody to talk to. Name an agent as module:Name, or give --model.")
+    limit = None if budget is None else Budget(usd=budget, per="session")
+    talk = Conversation(
+        agent, session=session, user=user, budget=limit, cache=cache, model=model, store=store, as_json=as_json
+    )
+    held = AsyncExitStack()
+    talk.session = run_blocking(held.enter_async_context(talk.agent.session(session, user=user)))
+    try:
+        code = _chat_in_terminal(talk) if talk.can_ask else _chat_from_pipe(talk)
+    except KeyboardInterrupt:
+        note()
+        code = ExitCode.INTERRUPTED
+    finally:
+        run_blocking(held.aclose())
+    if talk.meter.refreshes:
+        note(f"Spent {talk.meter}, with {plural(talk.meter.refreshes, 'keep-alive')}.", "dim")
+    if code is ExitCode.AWAITING_APPROVAL:
+        talk.suggest_decisions()
+    else:
+        talk.suggest("To go on", "chat", *(() if budget is None else ("--budget", budget)))
+    raise typer.Exit(code)
+
+
+def _chat_in_terminal(talk: Conversation) -> ExitCode:
+    note("Ctrl-C stops a turn and /resume goes on with it. Ctrl-D or /exit leaves.", "dim")
+    code = ExitCode.DONE
+    with suppress(SessionError):  # It is new.
+        earlier = run_blocking(talk.agent.sessions.get(str(talk.session), user=talk.user))
+        talk.has_begun = True
+        note(f"Going on after {plural(len(earlier.messages), 'message')}.", "dim")
+        if earlier.approvals:
+            code = talk.turn(None)
+    while code not in (ExitCode.MISUSED, ExitCode.AWAITING_APPROVAL):
+        try:
+            line = ask("> ")
+        except EOFError:
+            note()
+            return ExitCode.DONE
+        if line.strip() in ("/exit", "/quit"):
+            return ExitCode.DONE
+        if line.strip():
+            code = talk.turn(None if line.strip() == "/resume" else line)
+    return code
+
+
+def _chat_from_pipe(talk: Conversation) -> ExitCode:
+    """A turn for each line. Later lines count on earlier answers, so the first turn without one is the last."""
+    with _reading_stdin():
+        while line := sys.stdin.readline(MAX_TEXT_CHARS + 2):
+            if line.strip() and (code := talk.turn(line.removesuffix("\n"))):
+                return code
+    return ExitCode.DONE
+
+
+def _prompt(argument: str | None) -> list[str] | None:
+    piped = ""
+    if argument == "-" or not sys.stdin.isatty():
+        reminder = threading.Timer(
+            _QUIET_PIPE_S, note, ["Waiting for standard input to end. For none, add </dev/null."]
+        )
+        reminder.start()
+        try:
+            with _reading_stdin():
+                piped = sys.stdin.read(MAX_TEXT_CHARS + 1)  # One more than the agent accepts.
+        finally:
+            reminder.cancel()
+    if argument is None:
+        return [piped] if piped.strip() else None
+    return [piped] if argument == "-" else [piped, argument]
+
+
+@contextmanager
+def _reading_stdin() -> Iterator[None]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise ConfigError("The piped input is not UTF-8 text. Save or convert it as UTF-8.") from None
