@@ -1,16 +1,13 @@
-"""Runs that go wrong at random, for the tests and benchmarks that show a budget holding.
-
-As a program it is one process of a fleet: `python -m tests.troubled STORE USD RUNS SEED`.
-"""
+"""Runs that go wrong at random, for the tests and benchmarks that show a budget holding."""
 
 import asyncio
+import os
 import random
-import sys
-from pathlib import Path
 
-from symloop import Agent, Budget, ProviderError, events
+from symloop import Agent, Budget, ProviderError, StoreError, events
 from symloop.clock import Clock
 from symloop.simulator import Call, Fault, Reply
+from tests.children import CHILDREN
 from tests.kit import LONG_INSTRUCTIONS, MODEL, lookup
 
 FAULTS = [Fault.status(429, 0), Fault.status(529), Fault.gateway(), Fault.disconnect(), Fault.cut(), Fault.garbage()]
@@ -50,32 +47,38 @@ async def run_many(agent, runs, chance):
 
     agent = agent.replace(subscribers=[cancel_sometimes])
     for result in await asyncio.gather(*map(one, range(runs)), return_exceptions=True):
-        if isinstance(result, Exception) and not isinstance(result, ProviderError):
+        if isinstance(result, Exception) and not isinstance(result, ProviderError | StoreError):
             raise result
 
 
-def fleet_agent(store, usd):
-    budget = Budget(usd=usd, name="fleet")
-    settings = {"max_output_tokens": 2000, "clock": Impatient(), "store": store, "budget": budget}
-    return Agent(model=MODEL, instructions=LONG_INSTRUCTIONS, tools=[lookup], **settings)
+def _spend(environment, barrier, store, usd, runs, seed):
+    os.environ.update(environment)
+    settings = {"max_output_tokens": 2000, "clock": Impatient(), "store": store, "budget": Budget(usd, name="fleet")}
+    agent = Agent(model=MODEL, instructions=LONG_INSTRUCTIONS, tools=[lookup], **settings)
+
+    async def main():
+        await agent.setup.providers[0].prepare()
+        barrier.wait()
+        await run_many(agent, runs, random.Random(seed))
+
+    asyncio.run(main())
 
 
 async def start_fleet(processes, store, usd, runs_each, seed=0):
-    """Processes that share one budget, all under way by the time that this returns."""
-    fleet = [
-        await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "tests.troubled", store, usd, str(runs_each), f"{seed}-{number}"),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            cwd=Path(__file__).parents[1],
-        )
-        for number in range(processes)
-    ]
+    """Processes that share one budget, and start spending together as this returns."""
+    barrier = CHILDREN.Barrier(processes + 1, timeout=120)
+    arguments = (dict(os.environ), barrier, store, usd, runs_each)
+    fleet = [CHILDREN.Process(target=_spend, args=(*arguments, f"{seed}-{number}")) for number in range(processes)]
     for process in fleet:
-        assert await process.stdout.readline() == b"ready\n"
-    for process in fleet:
-        process.stdin.close()
+        process.start()
+    await asyncio.to_thread(barrier.wait)
     return fleet
+
+
+async def exit_codes(fleet):
+    for process in fleet:
+        await asyncio.to_thread(process.join)
+    return [process.exitcode for process in fleet]
 
 
 async def kill_at_random(store, kills, chance):
@@ -84,16 +87,4 @@ async def kill_at_random(store, kills, chance):
         (process,) = await start_fleet(1, store, "100000", 8, number)
         await asyncio.sleep(chance.uniform(0.02, 0.4))
         process.kill()
-        await process.wait()
-
-
-async def main(store, usd, runs, seed):
-    agent = fleet_agent(store, usd)
-    await agent.setup.providers[0].prepare()
-    print("ready", flush=True)
-    sys.stdin.readline()  # So that the processes start together.
-    await run_many(agent, int(runs), random.Random(seed))
-
-
-if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+        await exit_codes([process])

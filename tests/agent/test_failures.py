@@ -91,8 +91,9 @@ async def test_a_failure_to_connect_costs_nothing(sim, monkeypatch, own_client):
 
 
 async def test_a_missing_key_says_so_and_costs_nothing():
+    keyless = anthropic.AsyncAnthropic(base_url="http://127.0.0.1:9")
     with pytest.raises(ProviderError, match="ANTHROPIC_API_KEY") as raised:
-        await Agent(model=MODEL).run("Hi")
+        await Agent(model=Anthropic(MODEL_ID, keyless)).run("Hi")
     assert raised.value.uncertain_cost == 0
 
 

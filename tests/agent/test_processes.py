@@ -1,6 +1,7 @@
 """Real processes that share a store, and die."""
 
 import asyncio
+import hashlib
 import os
 import random
 import signal
@@ -8,21 +9,63 @@ from decimal import Decimal
 
 import pytest
 
-from symloop import Agent, tool
+from symloop import Agent, Budget, tool
 from symloop.simulator import Call, Reply
 from symloop.store import open_store
 from tests.children import CHILDREN
-from tests.kit import LONG_INSTRUCTIONS, MODEL
-from tests.troubled import kill_at_random, start_fleet, troubled_script
+from tests.kit import LONG_INSTRUCTIONS, MODEL, agent_on
+from tests.troubled import exit_codes, kill_at_random, start_fleet, troubled_script
 
 
 async def test_four_processes_on_one_file_never_overspend(served, sqlite):
     served.script, served.miss_rate, served.bytes_per_token = troubled_script(4), 0.3, 1
     fleet = await start_fleet(4, sqlite, "5", 12)
-    assert [await process.wait() for process in fleet] == [0] * 4
+    assert await exit_codes(fleet) == [0] * 4
     (balance,) = await open_store(sqlite).balances(name="fleet")
     assert 1 < served.bill <= balance.spent.usd + balance.uncertain.usd <= Decimal(5)
     assert (await open_store(sqlite).verify()).ok
+
+
+async def test_eight_processes_on_postgres_never_overspend_through_a_restart(served, postgres_url, postgres_cluster):
+    served.script, served.miss_rate = troubled_script(8, fault_rate=0.05), 0.3
+    fleet = await start_fleet(8, postgres_url, "10", 50)
+    while served.bill < 1:
+        await asyncio.sleep(0.01)
+    await asyncio.to_thread(postgres_cluster.stop)
+    await asyncio.sleep(1)
+    at_restart = served.bill
+    await asyncio.to_thread(postgres_cluster.start)
+    assert await exit_codes(fleet) == [0] * 8
+
+    store = open_store(postgres_url)
+    (balance,) = await store.balances(name="fleet")
+    assert at_restart < served.bill <= balance.spent.usd + balance.uncertain.usd <= Decimal(10)
+    assert balance.held.pico == 0
+    assert (await store.verify()).ok
+    reserved = {entry.fields.get("request_hash") async for entry in store.export()}
+    assert {hashlib.sha256(request.raw).hexdigest() for request in served.requests} <= reserved
+    await store.close()
+
+
+async def test_no_request_leaves_while_postgres_is_down_and_usage_is_settled_afterwards(
+    sim, postgres_url, postgres_cluster
+):
+    async def script(request):
+        if not request.step:
+            await asyncio.to_thread(postgres_cluster.stop)
+        return "Done." if request.step else Call("lookup", {"order": 1})
+
+    sim.script = script
+    run = asyncio.create_task(agent_on(sim, store=postgres_url, budget=Budget(usd=1, name="one")).run("Go"))
+    while postgres_cluster.running:
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(0.5)
+    assert len(sim.requests) == 1
+    await asyncio.to_thread(postgres_cluster.start)
+    assert (await run).output == "Done."
+    (balance,) = await open_store(postgres_url).balances(name="one")
+    assert (balance.spent.usd, balance.uncertain.usd) == (sim.bill, 0)
+    await open_store(postgres_url).close()
 
 
 async def test_after_kills_the_ledger_verifies_and_covers_the_bill(served, sqlite):
