@@ -74,6 +74,9 @@ def draft(run: Run, order: Order) -> Draft:
     wire = prompt.wire
     policy, notices = policy_for(run, provider)
     pinned = run.toolbox.pinned + _prompt_markers(run, prompt)
+    if provider is not run.setup.providers[0]:  # They were written for the first model's rules.
+        blocks, rules = prompt.outline.blocks, provider.model.rules
+        pinned = tuple(marker for marker in pinned if marker.ttl in rules.ttls and blocks[marker.index].markable)
     if (pinned or wire.own_automatic) and policy.explicit:
         raise ConfigError("A raw cache_control cannot be combined with an explicit cache policy. Remove one of them.")
     plan = run.journal.planner.plan(
