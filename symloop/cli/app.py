@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from symloop.cli import budget, demo, explain, ledger, replay, run, sessions, simulate, strategies
+from symloop.cli import budget, demo, explain, ledger, replay, run, sessions, simulate, strategies, worker
 from symloop.cli.common import ExitCode
 from symloop.cli.terminal import print_error
 from symloop.errors import SymloopError
@@ -39,7 +39,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo.demo, run.run, run.chat, explain.explain, replay.replay, strategies.strategies, simulate.simulate):
+for command in (
+    demo.demo,
+    run.run,
+    run.chat,
+    explain.explain,
+    replay.replay,
+    strategies.strategies,
+    simulate.simulate,
+    worker.worker,
+):
     app.command()(command)
 for group in (sessions.app, budget.app, ledger.app):
     app.add_typer(group)

@@ -81,10 +81,10 @@ def _print(result: Replay) -> None:
 
 
 def _write_report(result: Replay, path: Path) -> None:
-    from symloop.replay import to_html
+    from symloop.replay import html_report
 
     try:
-        path.write_text(to_html(result), "utf-8")
+        path.write_text(html_report(result), "utf-8")
     except OSError as error:
         raise ConfigError(f"The report cannot be written to {path}: {error.strerror}.") from None
     note(f"Wrote {path}", "dim")

@@ -6,7 +6,7 @@ import io
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,6 +17,7 @@ from symloop.cli.terminal import ask, note, plural
 from symloop.errors import ConfigError, SessionError
 from symloop.runtime.blocking import run_blocking
 from symloop.runtime.inputs import MAX_TEXT_CHARS
+from symloop.runtime.sessions import GENERATED
 
 if TYPE_CHECKING:
     from symloop.cli.conversation import Conversation
@@ -93,7 +94,8 @@ def chat(
     held = AsyncExitStack()
     talk.session = run_blocking(held.enter_async_context(talk.agent.session(session, user=user)))
     try:
-        code = _chat_in_terminal(talk) if talk.can_ask else _chat_from_pipe(talk)
+        must_exist = bool(session and session.startswith(GENERATED))
+        code = _chat_in_terminal(talk, must_exist) if talk.can_ask else _chat_from_pipe(talk)
     except KeyboardInterrupt:
         note()
         code = ExitCode.INTERRUPTED
@@ -108,11 +110,15 @@ def chat(
     raise typer.Exit(code)
 
 
-def _chat_in_terminal(talk: Conversation) -> ExitCode:
+def _chat_in_terminal(talk: Conversation, must_exist: bool) -> ExitCode:
     note("Ctrl-C stops a turn and /resume goes on with it. Ctrl-D or /exit leaves.", "dim")
     code = ExitCode.DONE
-    with suppress(SessionError):  # It is new.
+    try:
         earlier = run_blocking(talk.agent.sessions.get(str(talk.session), user=talk.user))
+    except SessionError:
+        if must_exist:
+            raise
+    else:
         talk.has_begun = True
         note(f"Going on after {plural(len(earlier.messages), 'message')}.", "dim")
         if earlier.approvals:

@@ -81,7 +81,8 @@ async def show(
         print_json({"id": found.id, "user": user, "cost_usd": found.cost, "messages": described, "approvals": waiting})
         return
     for number, message in enumerate(messages, 1):
-        say(f"{number}. {'tools' if message.results else message.role}", "bold")
+        speaker = "tools" if message.results else "symloop" if message.is_note else message.role
+        say(f"{number}. {speaker}", "bold")
         for block in message.blocks:
             # Indented, so that no text can pass for the heading of another message.
             print("   " + prose(_block_text(block)).rstrip().replace("\n", "\n   "))
