@@ -139,10 +139,7 @@ class SdkProvider(Provider):
 
     def client_settings(self) -> dict[str, Any]:
         """The SDK reads its own variables. The credentials in them are for the address in them, and no other."""
-        if self._base_url is not None:
-            return self.isolated(self._base_url, self._api_key)
-        needs_none = self.url != self.default_url and not any(map(self._variable, ("API_KEY", "AUTH_TOKEN")))
-        return {"api_key": self._api_key or (_NO_KEY if needs_none else None)}
+        return self.isolated(self._base_url, self._api_key) if self._base_url else {"api_key": self._api_key or None}
 
     def isolated(self, base_url: str, api_key: str | None) -> dict[str, Any]:
         """Settings for a client that sends none of the keys or headers in the SDK's variables."""

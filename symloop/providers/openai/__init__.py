@@ -21,10 +21,11 @@ class _OnOpenAISdk(SdkProvider):
     default_url = "https://api.openai.com/v1"
 
     def client_settings(self) -> dict[str, Any]:
-        settings = super().client_settings()
-        if not (settings["api_key"] or self._variable("API_KEY")):
+        if self._api_key or self._variable("API_KEY"):
+            return super().client_settings()
+        if self.url == self.default_url:
             raise self.missing_key()
-        return settings
+        return self.isolated(self.url, None)
 
 
 class OpenAI(_OnOpenAISdk):
