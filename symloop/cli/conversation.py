@@ -57,7 +57,9 @@ class Conversation:
         self.meter = Meter()
         self.store = default_store(store, agent)
         self.agent = agent.replace(
-            model=agent.model if model is None else model, store=self.store, subscribers=[*agent.subscribers, self.meter]
+            model=agent.model if model is None else model,
+            store=self.store,
+            subscribers=[*agent.subscribers, self.meter],
         )
         self.session: Session | str | None = session
         self.user = user
