@@ -71,7 +71,7 @@ async def top_up(
 @app.command()
 @blocking
 async def show(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only this budget.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Only this budget.")] = None,
     user: OneUserOption = None,
     past: Annotated[bool, typer.Option("--past", help="Also the days and months that are over.")] = False,
     limit: LimitOption = 100,

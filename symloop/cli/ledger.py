@@ -71,7 +71,7 @@ async def verify(
 @app.command()
 @blocking
 async def reconcile(
-    hold: Annotated[str | None, typer.Argument(metavar="[HOLD]", help="Leave it out to list them.")] = None,
+    hold: Annotated[str | None, typer.Argument(metavar="HOLD", help="Leave it out to list them.")] = None,
     usd: Annotated[str | None, typer.Option("--usd", metavar="USD", help="What the provider billed.")] = None,
     tokens: Annotated[int | None, typer.Option(metavar="N", help="What the provider counted.")] = None,
     limit: LimitOption = 100,

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def replay(
     model: Annotated[str, typer.Option(metavar="ID", help="Whose prices and cache rules apply.")],
-    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="A trace: one conversation a line.")] = None,
+    file: Annotated[Path | None, typer.Argument(metavar="FILE", help="A trace: one conversation a line.")] = None,
     strategy: Annotated[
         list[str] | None, typer.Option(metavar="NAME[:TTL]", help="Repeat it to compare. The default is the built-ins.")
     ] = None,

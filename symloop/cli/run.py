@@ -34,7 +34,7 @@ _QUIET_PIPE_S = 3
 def run(
     agent: AgentArgument,
     prompt: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="It follows any piped input. Leave both out to resume.")
+        str | None, typer.Argument(metavar="PROMPT", help="It follows any piped input. Leave both out to resume.")
     ] = None,
     session: SessionOption = None,
     user: UserOption = None,
@@ -72,7 +72,7 @@ def run(
 
 def chat(
     agent: Annotated[
-        str | None, typer.Argument(metavar="[AGENT]", help="As for `run`. With none, talk to --model itself.")
+        str | None, typer.Argument(metavar="AGENT", help="As for `run`. With none, talk to --model itself.")
     ] = None,
     session: SessionOption = None,
     user: UserOption = None,

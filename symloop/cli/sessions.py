@@ -126,7 +126,7 @@ async def delete(
 @app.command()
 @blocking
 async def export(
-    ids: Annotated[list[str] | None, typer.Argument(metavar="[SESSION]...", help="The sessions' ids.")] = None,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="SESSION", help="The sessions' ids.")] = None,
     every: Annotated[bool, typer.Option("--all", help="Every session, or every one of --user.")] = False,
     user: UserOption = None,
     store: StoreOption = None,
