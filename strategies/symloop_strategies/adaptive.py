@@ -57,13 +57,13 @@ def _writing(layout: Layout) -> Iterator[int]:
     entry = layout.entries[-1].index if layout.entries else None
     # The provider's own marker can go where ours cannot, and where ours has no lookback it has one.
     no_lookback = layout.slots == 1 and layout.rules.lookback == 1
-    if layout.can_be_automatic and last >= layout.first_message and (no_lookback or not tail or tail.index < last):
+    if layout.needs_automatic or (no_lookback and tail and layout.can_be_automatic):
         yield AUTOMATIC
     elif tail:
         last = tail.index
         yield _within_reach(layout, entry, last) if layout.slots == 1 and entry is not None else last
-    if entry is not None and not layout.finds(last, entry):
-        yield entry
+    if entry is not None and not layout.finds(last, entry) and (reader := layout.reader_of(entry)):
+        yield reader.index
     yield from head_points(layout)
     # Spare slots go where a history is rewound or forked: the last request, the user's last message, the tools.
     if entry is not None:
@@ -84,8 +84,10 @@ def _within_reach(layout: Layout, entry: int, tail: int) -> int:
 
 def _reading(layout: Layout, habits: Habits, ttl: str) -> Iterator[int]:
     """Where to mark a request whose new messages will not be read again."""
-    if layout.entries:
-        yield layout.entries[-1].index
+    if layout.entries and (reader := layout.reader_of(layout.entries[-1].index)):
+        yield reader.index
+    elif layout.entries and layout.needs_automatic:
+        yield AUTOMATIC
     if layout.entries or habits.chance_of_warm_start() >= _break_even(layout, ttl):
         yield from head_points(layout)
 

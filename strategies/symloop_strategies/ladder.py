@@ -1,4 +1,4 @@
-from symloop.cache import Layout, Marker, Markers, Notice
+from symloop.cache import AUTOMATIC, Layout, Marker, Markers, Notice
 from symloop_strategies.prefix import Prefix, head_points
 from symloop_strategies.sticky import anchor
 
@@ -12,7 +12,9 @@ class Ladder(Prefix):
         if free < 2:
             return (*markers, *anchor(layout, held)) if free else markers
         rungs = [marker.index for marker in held if marker.index >= layout.first_message]
-        if (tail := layout.tail) and tail.index not in rungs:
+        if layout.needs_automatic:
+            rungs.append(AUTOMATIC)
+        elif (tail := layout.tail) and tail.index not in rungs:
             rungs.append(tail.index)
         return (*markers, *map(Marker, rungs[-free:]))
 

@@ -16,7 +16,8 @@ def anchor(layout: Layout, held: Markers) -> Markers:
     for marker in held:
         if marker.index >= start and layout.reaches_minimum(marker.index):
             return (Marker(marker.index),)
-    boundaries = layout.boundaries(start)
+    # A conversation that we have followed reaches its boundaries one request at a time, after an edit too.
+    boundaries = () if layout.pace.steps else layout.boundaries(start)
     # Sizes are estimates and markers are free, so a turn that seems too short is marked at its end all the same.
     block = next((block for block in boundaries if layout.reaches_minimum(block.index)), layout.tail)
     return (Marker(block.index),) if block else ()

@@ -123,6 +123,18 @@ class Layout:
         """Whether `Marker(AUTOMATIC)` is legal, and would land on a block that will be sent again."""
         return self.rules.automatic and self._length == len(self._outline)
 
+    @property
+    def needs_automatic(self) -> bool:
+        """Whether only `Marker(AUTOMATIC)` can reach the end, as where tool results cannot be marked."""
+        return self.can_be_automatic and self._length > self.first_message and not self._outline.blocks[-1].markable
+
+    def reader_of(self, entry_index: int) -> Block | None:
+        """The nearest block whose marker would read the entry: its own, if that is markable."""
+        markable = self._outline.markable
+        at = bisect_left(markable, entry_index, key=_INDEX)
+        block = markable[at] if at < len(markable) else None
+        return block if block and block.index < self._length and self.finds(block.index, entry_index) else None
+
     def markable_before(self, index: int) -> Block | None:
         count = bisect_left(self._outline.markable, index, key=_INDEX)
         return self._outline.markable[count - 1] if count else None

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from symloop.cache.aftermath import Sent, cached_tokens, entries_after, expected_hit, sent_by
 from symloop.cache.layout import Entry, Layout
 from symloop.cache.markers import AUTOMATIC, Marker, Markers
 from symloop.cache.misses import Cause, Miss, what_changed
@@ -28,38 +29,16 @@ from symloop.cache.waits import (
     WaitBegan,
     WaitEnded,
     WaitKind,
-    rates_for,
 )
 from symloop.models import ttl_seconds
 from symloop.usage import Usage
 
-_MAX_ENTRIES = 8
 _MAX_PAUSES = 24
 _MAX_OBSERVATIONS = 1000
 # For a strategy with no `refresh` of its own. A tool nearly always returns, and a person often does not.
 _USER_REFRESHES = 4
 # Providers count the same prefix a few tokens differently from one request to the next.
 _READ_SLACK = 16
-
-
-class _Sent(NamedTuple):
-    """The last real request."""
-
-    started_at: float = 0.0
-    tokens: int = 0
-    scale: float = 1.0
-    """Reported over estimated size."""
-    cached: int = 0
-    """The tokens that it read or wrote; an estimate unless `reported`."""
-    reported: bool = False
-    marked: int = 0
-    """The estimated tokens that it asked to have cached."""
-    through: int = -1
-    """The last block that it asked to have cached."""
-    lasting: int = 0
-    summary: bool = False
-    refresh_price: int = 0
-    saving: int = 0
 
 
 class _Waiting(NamedTuple):
@@ -73,7 +52,7 @@ class _Waiting(NamedTuple):
 class Planner:
     def __init__(self) -> None:
         self._trail = Trail()
-        self._sent = _Sent()
+        self._sent = Sent()
         self._held: Markers = ()
         self._ours: Markers = ()
         self._entries: tuple[Entry, ...] = ()
@@ -142,10 +121,10 @@ class Planner:
     def record(self, outline: Outline, plan: Plan, usage: Usage | None, *, started_at: float) -> Miss | None:
         """Take note of a request that succeeded, and say why if it read less than it should have."""
         marked = plan.marked(outline)
-        hit = _hit(outline, plan, marked, started_at)
+        hit = expected_hit(outline, plan, marked, started_at)
         miss = self._miss(outline, plan, marked, hit, usage, started_at) if usage and self._pace.steps else None
-        cached = _cached(usage)
-        self._entries = () if cached == 0 else _entries_after(plan, marked, hit, miss, started_at)
+        cached = cached_tokens(usage)
+        self._entries = () if cached == 0 else entries_after(plan, marked, hit, miss, started_at)
         if plan.purpose == "refresh":
             self._refreshable = self._refreshable and miss is None
             if waiting := self._waiting:
@@ -154,7 +133,7 @@ class Planner:
             return miss
         self._end_wait(outline, plan, usage, started_at)
         self._trail.follow(outline, plan.shared)
-        self._sent = _sent(outline, plan, marked, usage, self._sent.scale, started_at)
+        self._sent = sent_by(outline, plan, marked, usage, self._sent.scale, started_at)
         self._refreshable = plan.policy.refreshes
         self._held, self._ours = tuple(sorted(plan.chosen)), plan.ours
         return miss
@@ -216,7 +195,7 @@ class Planner:
             planner._trail.restore(saved["trail"])
         if saved:
             steps, turns, pauses = saved["pace"]
-            planner._sent = _Sent(*saved["sent"])
+            planner._sent = Sent(*saved["sent"])
             planner._held = tuple(Marker(*marker) for marker in saved["held"])
             planner._ours = tuple(Marker(*marker) for marker in saved["ours"])
             planner._entries = tuple(Entry(*entry) for entry in saved["entries"])
@@ -227,8 +206,14 @@ class Planner:
 
     def _reading(self, layout: Layout, outline: Outline, standing: int, purpose: Purpose) -> Markers:
         """Markers that read what is there and write nothing new."""
+        markers: Markers = ()
         if purpose == "summary":
-            markers = _standing([Marker(entry.index, entry.ttl) for entry in layout.entries], outline, standing)[-1:]
+            for index, ttl, _ in layout.entries[-1:]:
+                # Where only the provider's marker can reach the entry, a small write is the price of the read.
+                reader = layout.reader_of(index)
+                markers = (
+                    (Marker(reader.index if reader else AUTOMATIC, ttl),) if reader or layout.rules.automatic else ()
+                )
         elif len(outline) == self._sent.lasting == standing:
             markers = self._ours
         else:
@@ -305,66 +290,3 @@ class Planner:
 
 def _standing(markers: Sequence[Marker], outline: Outline, count: int) -> Markers:
     return tuple([marker for marker in markers if 0 <= marker.index < count and outline.blocks[marker.index].markable])
-
-
-def _cached(usage: Usage | None) -> int | None:
-    if usage is None or usage.cache_read_tokens is None or usage.cache_write_tokens is None:
-        return None
-    return usage.input_tokens - usage.uncached_tokens
-
-
-def _hit(outline: Outline, plan: Plan, marked: Markers, now: float) -> Entry | None:
-    """The deepest entry that the request should read. A longer TTL is never counted on to read a shorter one."""
-    blocks, lookback = outline.blocks, outline.model.rules.lookback
-    for entry in reversed(plan.entries):
-        for index, ttl in marked if entry.expires_at > now else ():
-            near = blocks[index].position - blocks[entry.index].position < lookback
-            if index >= entry.index and (near or plan.automatic) and ttl_seconds(ttl) <= ttl_seconds(entry.ttl):
-                return entry
-    return None
-
-
-def _entries_after(plan: Plan, marked: Markers, hit: Entry | None, miss: Miss | None, now: float) -> tuple[Entry, ...]:
-    """A read renews the hit and the marked entries inside it. Only the markers beyond it write."""
-    lost = miss is not None and miss.cause is Cause.PROVIDER
-    entries = {} if lost else {entry.index: entry for entry in plan.entries}
-    read_through = -1
-    if hit and not lost:
-        read_through = hit.index
-        entries[hit.index] = Entry(hit.index, hit.ttl, now)
-    for index, ttl in marked:
-        if index > read_through and ttl:
-            entries[index] = Entry(index, ttl, now)
-        elif index in entries:
-            entries[index] = Entry(index, entries[index].ttl, now)
-    kept = sorted(entries.values(), key=lambda entry: (entry.used_at, entry.index))[-_MAX_ENTRIES:]
-    return tuple(sorted(kept))
-
-
-def _sent(outline: Outline, plan: Plan, marked: Markers, usage: Usage | None, scale: float, now: float) -> _Sent:
-    estimate = outline.blocks[-1].end if len(outline) else 0
-    # A request that ran several model calls reports their sum, which is no measure of the prompt.
-    measured = usage if usage and usage.input_tokens and len(usage.parts) < 2 and not usage.web_searches else None
-    tokens = measured.input_tokens if measured else round(estimate * scale)
-    scale = tokens / estimate if estimate else scale
-    managed = plan.policy.enabled and not outline.model.rules.slots
-    through = marked[-1].index if marked else plan.lasting - 1 if managed else -1
-    asked = round(outline.blocks[through].end * scale) if through >= 0 else 0
-    reported = _cached(measured) if marked else None
-    cached = asked if reported is None else reported
-    rates = rates_for(outline.model, tokens)
-    price = cached * rates.read + (tokens - cached) * rates.input
-    saving = cached * (rates.write_at() - rates.read)
-    return _Sent(
-        now,
-        tokens,
-        scale,
-        cached,
-        reported is not None,
-        asked,
-        through,
-        plan.lasting,
-        plan.purpose == "summary",
-        price,
-        saving,
-    )
