@@ -69,14 +69,15 @@ class ResponsesWire(OpenAIWire):
                 return Piece("tool_use", b",", json_bytes(item))
             case Text() if is_replayed and block.native:
                 return Piece("text", b",", block.native.encode(errors="replace"))
-            case Text() if block.text:
+            case Text() if block.text.strip():
                 phase = json.loads(block.native).get("phase") if is_ours and block.native else None
                 content = [{"type": "output_text", "text": block.text, "annotations": []}]
                 item = {"type": "message", "role": "assistant", "content": content}
                 return Piece("text", b",", json_bytes(item | {"phase": phase} if phase else item))
-            case Thinking() | Opaque() if is_replayed:
-                kind: Any = "thinking" if isinstance(block, Thinking) else "other"
-                return Piece(kind, b",", block.native.encode(errors="replace"))
+            case Thinking() if is_replayed:
+                return Piece("thinking", b",", block.native.encode(errors="replace"))
+            case Opaque() if is_replayed:
+                return Piece("other", b",", block.native.encode(errors="replace"))
         return None
 
     def closing_fields(self, finish: Finish) -> dict[str, Any]:
