@@ -46,7 +46,7 @@ def html_report(result: Replay, title: str = "Replay") -> str:
 under the cache rules of {escape(result.model)}. Entries can be refreshed {waits}.</p>
 <h2>Cost by strategy</h2>
 <p>An ideal cache would cost {_dollars(result.ideal_pico)}: each request reads all that it shares with the one before,
-and nothing expires. <i class="read"></i>up to the ideal<i class="written"></i>above it</p>
+and nothing expires.<br><i class="read"></i>up to the ideal<i class="written"></i>above it</p>
 {_costs(result)}
 <h2>Tokens per step</h2>
 <p>The mean prompt at each step, over the conversations that got so far. Refreshes are left out. {legend}</p>
@@ -105,9 +105,11 @@ def _columns(steps: Sequence[Tokens]) -> list[tuple[range, list[float]]]:
 def _chart(name: str, columns: Sequence[tuple[range, list[float]]]) -> str:
     left, top, width, height = 44, 8, 254, 120
     tallest, each = max(1, *(sum(means) for _, means in columns)), width / len(columns)
+    unit = 2 * 10 ** max(0, int(math.log10(tallest)) - 1)
+    tallest = math.ceil(tallest / unit) * unit
     marks = [
         f'<line x1="{left}" x2="{left + width}" y1="{y}" y2="{y}"/>'
-        f'<text x="{left - 4}" y="{y + 3}" text-anchor="end">{tokens:,.0f}</text>'
+        f'<text x="{left - 4}" y="{y + 3}" text-anchor="end">{_short(tokens)}</text>'
         for y, tokens in ((top, tallest), (top + height / 2, tallest / 2), (top + height, 0))
     ]
     for number, (steps, means) in enumerate(columns):
@@ -135,6 +137,10 @@ def _table(headings: Sequence[str], rows: Sequence[tuple[str, str]]) -> str:
 
 def _cells(values: Iterable[str]) -> str:
     return "".join(f"<td>{value}</td>" for value in values)
+
+
+def _short(tokens: float) -> str:
+    return f"{tokens / 1000:,g}k" if tokens >= 1000 else f"{tokens:g}"
 
 
 def _dollars(pico: int) -> str:
