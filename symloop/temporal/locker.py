@@ -1,0 +1,99 @@
+"""What a client and a worker pass through the store, since it is too large or too private for Temporal's history."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from symloop.budget import Balance, Budget, Pot
+from symloop.budget.names import pot_key
+from symloop.errors import ConfigError, ProviderError, SymloopError
+from symloop.messages import Message
+from symloop.runtime.inputs import PromptPart, UserPrompt, read_parts
+from symloop.runtime.setup import Setup
+from symloop.session import Session, decode, encode
+from symloop.store import Store
+
+_PROVIDER_DETAILS = ("kind", "status", "retryable", "retry_after_s", "maybe_billed")
+
+
+def shared_store(setup: Setup) -> Store:
+    if setup.store is None or not setup.store.durable:
+        raise ConfigError(
+            "A durable run needs a store that its client and all workers share. "
+            'Set store="postgresql://..." (or "sqlite:///PATH" on one host), or SYMLOOP_STORE.'
+        )
+    return setup.store
+
+
+class Locker:
+    """One run's. Text stays here only while the session's log lacks it, so that deleting a session deletes it."""
+
+    def __init__(self, setup: Setup, run_id: str) -> None:
+        self._setup, self._store, self._run_id = setup, shared_store(setup), run_id
+        self.meter = Pot(pot_key("run", run_id, "object=meter", None, 0), None, None, Budget(tokens=0))
+        """Has no limit. It totals the run's charges, those of sub-agents and of dead workers included."""
+
+    async def charges(self) -> Balance:
+        key = self.meter.key
+        found = await self._store.balances(after=key[:-1], limit=1)
+        return found[0] if found and found[0].pot == key else Balance(key, None, None)
+
+    async def put_prompt(self, prompt: UserPrompt) -> None:
+        parts = read_parts(prompt, "prompt")
+        if parts.results or not parts.blocks:
+            raise ConfigError("A durable run starts with a prompt of text or media. Pass tool results to agent.run().")
+        await self._put("prompt", [encode(Message("user", tuple(parts.blocks))).decode(), parts.marks])
+
+    async def prompt(self) -> list[PromptPart] | None:
+        if (stored := await self._get("prompt")) is None:
+            return None
+        message: Any = decode(stored[0].encode())
+        parts = list(message.blocks)
+        for index, ttl in stored[1]:
+            parts[index] = {
+                "type": "text",
+                "text": parts[index].text,
+                "cache_control": {"type": "ephemeral", "ttl": ttl},
+            }
+        return parts
+
+    async def drop_prompt(self) -> None:
+        await self._put("prompt", None)
+
+    async def put_output(self, output: Any, session: Session) -> None:
+        from pydantic_core import to_jsonable_python
+
+        if output != self._answer_in(session):  # There is none, or the agent's own code made it.
+            await self._put("output", [to_jsonable_python(output, fallback=str, bytes_mode="base64")])
+
+    async def output(self, session: Session) -> Any:
+        """`session` must be as the run left it."""
+        from pydantic import TypeAdapter, ValidationError
+
+        if (stored := await self._get("output")) is None:
+            return self._answer_in(session)
+        try:
+            return TypeAdapter(self._setup.settings.output_type).validate_python(stored[0])
+        except ValidationError:
+            return stored[0]
+
+    async def put_error(self, error: Exception) -> None:
+        details = {name: getattr(error, name) for name in _PROVIDER_DETAILS if isinstance(error, ProviderError)}
+        message = str(error) if isinstance(error, SymloopError) else f"The agent raised {error!r}."
+        await self._put("error", [type(error).__name__, message, details])
+
+    async def error(self) -> SymloopError | None:
+        if (stored := await self._get("error")) is None:
+            return None
+        name, message, details = stored
+        kind = next((kind for kind in SymloopError.__subclasses__() if kind.__name__ == name), SymloopError)
+        return ProviderError(message, **details) if details else kind(message)
+
+    def _answer_in(self, session: Session) -> Any:
+        return session.last_reply and self._setup.partial_answer(session.last_reply.message)
+
+    async def _put(self, what: str, value: object) -> None:
+        await self._store.update_setting(("durable", self._run_id, what), lambda _: value)
+
+    async def _get(self, what: str) -> Any:
+        return (await self._store.get_settings(("durable", self._run_id, what)))[0]
