@@ -111,7 +111,7 @@ def _catch_up(session: Session, lease: Lease, *, is_continuation: bool) -> None:
     if not is_continuation:
         session.reset(lease.start)
     session.extend(map(decode, lease.records))
-    state.uid, state.saved = lease.uid, session.length
+    state.uid, state.saved, session.may_be_new = lease.uid, session.length, False
 
 
 @asynccontextmanager

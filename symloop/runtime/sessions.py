@@ -34,13 +34,13 @@ def find_session(session: Session | str | None, user: str | None, store: Store |
             raise SessionError(f"Session {session.id!r} belongs to another user.")
         if not session.stored:
             return session, False
-        return _named(session.id, session.user, store), False
+        return _named(session.id, session.user, store), session.may_be_new
     if session is not None:
         _check_id(session, "session")
-        # We never hand out a generated id twice, so an unknown one is lost, not new.
-        return _named(session, user, store), not session.startswith(GENERATED)
+        found = _named(session, user, store)
+        return found, found.may_be_new or _is_chosen(session)
     # In memory a session without a name lives only as long as someone holds it.
-    fresh = Session(GENERATED + os.urandom(12).hex(), user, stored=bool(store and store.durable))
+    fresh = Session(GENERATED + os.urandom(12).hex(), user, stored=bool(store and store.durable), may_be_new=True)
     if store:
         with _lock:
             _live[store, key_of(fresh)] = fresh
@@ -55,10 +55,17 @@ def _named(session_id: str, user: str | None, store: Store | None) -> Session:
         )
     key = (store, SessionKey(user or "", session_id))
     with _lock:
-        session = _live.get(key) or _live.setdefault(key, Session(session_id, user, stored=True))
+        session = _live.get(key)
+        if session is None:
+            session = _live[key] = Session(session_id, user, stored=True, may_be_new=_is_chosen(session_id))
         if session.stored:
             _recent[key] = session
     return session
+
+
+def _is_chosen(session_id: str) -> bool:
+    """We never hand out a generated id twice, so an unknown one is lost, not new."""
+    return not session_id.startswith(GENERATED)
 
 
 def _check_id(value: object, what: str) -> None:

@@ -20,10 +20,12 @@ from symloop.session.records import Compaction, Epoch, Paused, Record, RunBegan,
 class Session:
     """One conversation. Pass it as `session=` to go on with it."""
 
-    def __init__(self, id: str, user: str | None = None, *, stored: bool = False) -> None:
+    def __init__(self, id: str, user: str | None = None, *, stored: bool = False, may_be_new: bool = False) -> None:
         self.id = id
         self.user = user
         self.stored = stored
+        self.may_be_new = may_be_new
+        """False once it is known to have existed, so that using a deleted session cannot bring it back empty."""
         self.working: Any = None
         """The runtime's cache over this session. Losing it costs only time."""
         self.reset()

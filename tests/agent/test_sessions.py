@@ -194,3 +194,17 @@ def test_saving_and_loading_gives_the_same_request_bytes(log):
     loaded = [decode(encode(record)) for record in log]
     assert render(loaded) == render(log)
     assert [encode(record) for record in loaded] == [encode(record) for record in log]
+
+
+@pytest.mark.parametrize("name", [None, "trip"])
+@pytest.mark.parametrize("is_durable", [False, True])
+async def test_a_session_held_open_before_its_first_turn_starts_with_that_turn(sim, sqlite, name, is_durable):
+    agent = agent_on(sim, store=sqlite if is_durable else MemoryStore())
+    async with agent.session(name) as session:
+        await agent.run("One", session=session)
+        await agent.run("Two", session=session)
+    assert texts(await agent.sessions.transcript(session))[::2] == ["One", "Two"]
+    if session.stored:
+        await agent.sessions.delete(session)
+        with pytest.raises(SessionError, match="no session"):
+            await agent.run("Three", session=session)
