@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from symloop.cli import budget, demo, explain, ledger, replay, run, sessions, simulate, strategies, worker
+from symloop.cli import budget, demo, explain, ledger, replay, run, serve, sessions, simulate, strategies, worker
 from symloop.cli.common import ExitCode
 from symloop.cli.terminal import print_error
 from symloop.errors import SymloopError
@@ -47,6 +47,8 @@ for command in (
     replay.replay,
     strategies.strategies,
     simulate.simulate,
+    serve.serve,
+    serve.token,
     worker.worker,
 ):
     app.command()(command)

@@ -1,0 +1,74 @@
+"""The served agents, and the copies of them that carry a client's system text, tools and limits."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from symloop.agent import Agent
+from symloop.cache import CachePolicy
+from symloop.errors import ConfigError
+from symloop.messages import json_bytes, to_json
+from symloop.runtime.settings import Subscriber
+from symloop.server.ask import Ask
+from symloop.server.problems import Problem
+from symloop.store import Store
+from symloop.tools import ClientTool
+
+MAX_COPIES_BYTES = 64 * 2**20
+_COPY_OVERHEAD_BYTES = 64 * 2**10
+
+
+class _Copy(NamedTuple):
+    agent: Agent
+    size: int
+
+
+class Agents:
+    def __init__(self, agents: Sequence[Agent], store: Store, subscriber: Subscriber) -> None:
+        self.by_name: dict[str, Agent] = {}
+        for agent in agents:
+            served = agent.replace(store=store, subscribers=[*agent.subscribers, subscriber])
+            name = served.setup.settings.name
+            if self.by_name.setdefault(name, served) is not served:
+                raise ConfigError(f'Two agents are named {name!r}. Give one another with name="...".')
+        # Each copy encodes its tools and instructions once.
+        self._copies: LRUCache[bytes, _Copy] = LRUCache(MAX_COPIES_BYTES, lambda copy: copy.size)
+
+    def named(self, name: str) -> Agent:
+        if name not in self.by_name:
+            raise Problem(404, f"model: No agent is named {name!r:.100}. This server has {', '.join(self.by_name)}.")
+        return self.by_name[name]
+
+    def for_ask(self, ask: Ask, tenant: str | None) -> Agent:
+        agent = self.named(ask.agent)
+        limit = min(agent.max_output_tokens, ask.max_output_tokens or agent.max_output_tokens)
+        tools = [(tool.name, tool.description, tool.schema) for tool in ask.tools]
+        described = json_bytes([ask.agent, tenant, limit, ask.system, tools])
+        key = hashlib.sha256(described).digest()
+        if key not in self._copies:
+            size = len(described) + _COPY_OVERHEAD_BYTES
+            self._copies[key] = _Copy(_copy(agent, ask, tenant, limit), min(size, MAX_COPIES_BYTES))
+        return self._copies[key].agent
+
+    def allowed_cache(self, ask: Ask) -> CachePolicy | None:
+        """In code a call may turn on what its agent turned off. A client may not."""
+        return None if self.named(ask.agent).setup.policy.turns_off else ask.cache
+
+
+def _copy(agent: Agent, ask: Ask, tenant: str | None, max_output_tokens: int) -> Agent:
+    setup, own = agent.setup, agent.instructions
+    if ask.tools and (setup.tools or agent.tools):
+        raise Problem(400, f"tools: {ask.agent} has tools of its own, and takes none from a client. Leave them out.")
+    copy = agent.replace(
+        model=setup.providers,
+        instructions=[*([own] if isinstance(own, str) else own or ()), *ask.system],
+        tools=[*agent.tools, *map(ClientTool, ask.tools)],
+        max_output_tokens=max_output_tokens,
+        cache_namespace=agent.cache_namespace if tenant is None else to_json([agent.cache_namespace, tenant]),
+    )
+    _ = copy.setup  # Mistakes show now, and are not kept.
+    return copy

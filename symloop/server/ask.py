@@ -1,0 +1,110 @@
+"""A client's request and our answer, in no protocol's words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from pydantic_core import to_jsonable_python
+
+from symloop.cache import CachePolicy
+from symloop.messages import Media, Message, Text, ToolCall, ToolResult, ToolSpec, to_json
+from symloop.money import to_usd
+from symloop.results import Approval, Result
+from symloop.runtime.openings import Decisions
+from symloop.server.problems import Problem
+
+
+class Turn(NamedTuple):
+    """What the client adds to a conversation."""
+
+    results: Sequence[ToolResult] = ()
+    blocks: Sequence[Text | Media] = ()
+
+    @property
+    def prompt(self) -> list[ToolResult | Text | Media] | None:
+        return [*self.results, *self.blocks] or None
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    agent: str
+    system: tuple[str, ...] = ()
+    tools: Sequence[ToolSpec] = ()
+    history: Sequence[Message] = ()
+    """Through the assistant's last message."""
+    turn: Turn = Turn()  # noqa: RUF009
+    max_output_tokens: int | None = None
+    cache: CachePolicy | None = None
+    approvals: Decisions | None = None
+
+
+class Answer(NamedTuple):
+    text: str
+    calls: Sequence[ToolCall]
+    """Those that the client must run."""
+    result: Result
+    session_id: str | None
+
+    @property
+    def message(self) -> Message:
+        return Message("assistant", (Text(self.text), *self.calls))
+
+    def details(self) -> dict[str, Any]:
+        """What neither protocol has a field for."""
+        result = self.result
+        return {
+            "outcome": result.outcome,
+            "session": self.session_id,
+            "cost_usd": None if result.cost is None else f"{result.cost:f}",
+            "prompt_caching": {"enabled": result.policy.enabled, "source": result.policy.source},
+            "approvals": describe_approvals(result.approvals),
+        }
+
+
+def describe_approvals(approvals: Iterable[Approval]) -> list[dict[str, Any]]:
+    return [{"id": each.id, "tool": each.call.name, "arguments": each.call.arguments} for each in approvals]
+
+
+def usd_text(pico: int | None) -> str | None:
+    """Dollars as a string, which JSON carries exactly."""
+    return None if pico is None else f"{to_usd(pico):f}"
+
+
+def output_text(output: object) -> str:
+    return "" if output is None else output if isinstance(output, str) else to_json(to_jsonable_python(output))
+
+
+def split_turn(messages: Iterable[Message]) -> tuple[list[Message], Turn]:
+    """The history, in the shape in which a session keeps it, and the new turn after it."""
+    history: list[Message] = []
+    turn = None
+    for role, run in groupby((each for each in messages if each.blocks), key=lambda message: message.role):
+        blocks = [block for message in run for block in message.blocks]
+        if role == "user":
+            results = [block for block in blocks if isinstance(block, ToolResult)]
+            turn = Turn(results, [block for block in blocks if isinstance(block, Text | Media)])
+            if history:
+                _check_answers(history[-1].calls, results)
+            continue
+        if turn is None:
+            raise Problem(400, "messages: The first message must be the user's.")
+        if not history:
+            _check_answers([], turn.results)
+        history += [Message("user", tuple(part)) for part in turn if part]
+        history.append(Message("assistant", tuple(blocks)))
+        turn = None
+    if turn is None:
+        raise Problem(400, "messages: The last message must be the user's or a tool's, and must not be empty.")
+    return history, turn
+
+
+def _check_answers(calls: Sequence[ToolCall], results: Sequence[ToolResult]) -> None:
+    # Besides being invalid, an unanswered call in a history could ask the server to run one of its own tools.
+    asked, answered = sorted(call.id for call in calls), sorted(result.call_id for result in results)
+    if asked != answered or len(set(asked)) < len(asked):
+        raise Problem(
+            400, f"messages: Each tool call needs one result, right after it. Calls: {asked}. Results: {answered}."
+        )

@@ -1,0 +1,158 @@
+"""Who is calling: the admin, by a key, or a user, by a signed token."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import os
+import secrets
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import jwt
+from cachetools import TTLCache
+
+from symloop.errors import ConfigError
+from symloop.runtime.log import log
+from symloop.runtime.sessions import MAX_ID_CHARS
+from symloop.server.problems import Problem
+from symloop.store import Keys
+
+ADMIN_KEY_VARIABLE = "SYMLOOP_ADMIN_KEY"
+TOKEN_SECRET_VARIABLE = "SYMLOOP_TOKEN_SECRET"
+MIN_SECRET_CHARS = 32
+OUR_NAME = "symloop"
+
+# Never HMAC: a published key would then be a secret that everyone knows.
+_PUBLIC_KEY_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+_REQUIRED_CLAIMS = ["exp", "iss", "aud", "sub"]
+
+
+class User(NamedTuple):
+    id: str
+    """`subject`, or `tenant/subject`. This is the library's `user`."""
+    tenant: str | None
+
+    @classmethod
+    def of(cls, subject: object, tenant: object = None) -> User:
+        names = [subject] if tenant is None else [tenant, subject]
+        # Escaped, so that no subject can pose as a tenant's user.
+        parts = [str(name).replace("%", "%25").replace("/", "%2F") for name in names]
+        user_id = "/".join(parts)
+        is_named = all(parts) and all(type(name) in (str, int) for name in names)
+        if not (is_named and len(user_id) <= MAX_ID_CHARS and user_id.isprintable()):
+            raise ConfigError(f"A user and a tenant must be printable text, of {MAX_ID_CHARS} characters in all.")
+        return cls(user_id, None if tenant is None else str(tenant))
+
+
+class IdentityProvider(NamedTuple):
+    jwks_url: str
+    issuer: str
+    audience: str
+    tenant_claim: str = "tenant"
+
+
+class Credentials:
+    """With an identity provider only its tokens count. Without one, only those of `issue_token` do."""
+
+    def __init__(self, provider: IdentityProvider | None = None) -> None:
+        self._admin_key = _secret(ADMIN_KEY_VARIABLE, "admin-key").encode()
+        self.admin_key_source = (
+            ADMIN_KEY_VARIABLE if _from_environment(ADMIN_KEY_VARIABLE) else str(Keys().folder / "admin-key")
+        )
+        self._provider = provider or IdentityProvider("", OUR_NAME, OUR_NAME)
+        self._keys = _key_client(provider) if provider else _token_secret()
+        # Checking a signature takes longer than the rest of a request. A withdrawn key lasts only this much longer.
+        self._verified: TTLCache[str, tuple[User, float]] = TTLCache(maxsize=4096, ttl=60)
+
+    def is_admin(self, key: str) -> bool:
+        return hmac.compare_digest(key.encode("latin-1"), self._admin_key)  # The bytes that were in the header.
+
+    async def user(self, token: str) -> User:
+        user, expires_at = self._verified.get(token, (None, 0))
+        if user is None or expires_at <= time.time():
+            try:
+                claims = await self._claims(token)
+                user = User.of(claims["sub"], claims.get(self._provider.tenant_claim))
+            except jwt.PyJWKClientConnectionError as error:
+                log("warning", "jwks_unreachable", error=str(error))
+                raise Problem(503, "The server cannot reach its identity provider.", retry=True) from error
+            except (jwt.PyJWTError, ValueError) as error:
+                reason = "has expired" if isinstance(error, jwt.ExpiredSignatureError) else "is not valid here"
+                raise Problem(401, f"The token {reason}. Ask for a new one.") from error
+            self._verified[token] = user, float(claims["exp"])
+        return user
+
+    async def _claims(self, token: str) -> dict[str, Any]:
+        if isinstance(self._keys, str):
+            key, algorithm = self._keys, "HS256"
+        else:
+            published = await asyncio.to_thread(self._keys.get_signing_key_from_jwt, token)
+            key, algorithm = published.key, published.algorithm_name
+            if algorithm not in _PUBLIC_KEY_ALGORITHMS:
+                raise jwt.InvalidAlgorithmError(algorithm)
+        return jwt.decode(
+            token,
+            key,
+            [algorithm],
+            issuer=self._provider.issuer,
+            audience=self._provider.audience,
+            options={"require": _REQUIRED_CLAIMS, "verify_iat": False},  # The issuer's clock may be ahead of ours.
+        )
+
+
+def issue_token(subject: str, *, tenant: str | None = None, days: float = 30) -> str:
+    User.of(subject, tenant)
+    claims = {"iss": OUR_NAME, "aud": OUR_NAME, "sub": subject, "exp": int(time.time() + days * 86400)}
+    return jwt.encode(claims | ({} if tenant is None else {"tenant": tenant}), _token_secret(), "HS256")
+
+
+def _key_client(provider: IdentityProvider) -> jwt.PyJWKClient:
+    url = urlsplit(provider.jwks_url)
+    if url.scheme != "https" and not (url.scheme == "http" and url.hostname in ("127.0.0.1", "::1", "localhost")):
+        raise ConfigError(f"The JWKS URL {provider.jwks_url!r} must use https, since its keys decide who gets in.")
+    if not (provider.issuer and provider.audience):
+        raise ConfigError("With a JWKS, give --issuer and --audience too, or tokens for other services would pass.")
+    return jwt.PyJWKClient(provider.jwks_url, timeout=5)
+
+
+def _token_secret() -> str:
+    secret = _secret(TOKEN_SECRET_VARIABLE, "token-secret")
+    if len(secret) < MIN_SECRET_CHARS:
+        raise ConfigError(
+            f"The token secret has {len(secret)} characters, and needs {MIN_SECRET_CHARS}. "
+            f"Set {TOKEN_SECRET_VARIABLE} to the output of `openssl rand -hex 32`."
+        )
+    return secret
+
+
+def _from_environment(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def _secret(variable: str, file_name: str) -> str:
+    """The variable's value, or else that of a file which is made on first use."""
+    if secret := _from_environment(variable):
+        return secret
+    path = Keys().folder / file_name
+    try:
+        if not path.exists():
+            _make_secret(path)
+        secret = path.read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be used: {error.strerror}. Set {variable} instead.") from error
+    if not (secret and secret.isascii() and secret.isprintable()):
+        raise ConfigError(f"{path} must hold one line of ASCII, saved as UTF-8. Delete it to have a new one made.")
+    return secret
+
+
+def _make_secret(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Mode 0600.
+        print(secrets.token_hex(32), file=draft, flush=True)
+        with suppress(FileExistsError):  # Another process made one first, and we use that.
+            os.link(draft.name, path)

@@ -1,0 +1,139 @@
+"""Comparing the history that a client sends with one that we hold.
+
+A client has seen less than the model: no thinking, none of the server's tool calls, and none of the library's notes.
+It may also have joined or trimmed the assistant's text, so that is compared without its white space.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from symloop.messages import Media, Message, Text, ToolResult, json_bytes
+from symloop.server.ask import Turn
+from symloop.server.problems import Problem
+from symloop.session import Record
+from symloop.tools import to_result
+
+
+class Digest:
+    """Identifies a conversation as far as its client has seen it."""
+
+    def __init__(self, *scope: object) -> None:
+        self._hash = hashlib.sha256(json_bytes(scope))
+
+    def add(self, messages: Iterable[Message]) -> bytes:
+        """The digest with these messages added."""
+        for message in messages:
+            if message.role == "assistant":
+                calls = [(call.id, call.name, call.arguments) for call in message.calls]
+                self._hash.update(json_bytes({"said": _squeezed(message.text), "calls": calls}))
+            else:
+                self._hash.update(b"".join([json_bytes(_described(block)) for block in message.blocks]))
+        return self._hash.digest()
+
+
+def as_records(messages: Iterable[Message], max_tool_output_chars: int) -> Iterator[Record]:
+    """A client's messages as the library would have recorded them, so that they give the same bytes."""
+    for message in messages:
+        for result in message.results:
+            media = [part for part in result.content if isinstance(part, Media)]
+            value = [result.text, *media] if media else result.text
+            yield to_result(result.call_id, value, max_tool_output_chars, is_error=result.is_error)
+        if not message.results:
+            yield message
+
+
+@dataclass
+class Exchange:
+    """A prompt, and all that the assistant said until the next."""
+
+    prompt: list[Text | Media]
+    said: list[str] = field(default_factory=list)
+    is_finished: bool = False
+
+
+def exchanges(messages: Iterable[Message], answer_tool: str | None = None) -> list[Exchange]:
+    found: list[Exchange] = []
+    for message in messages:
+        if message.role == "assistant" and found:
+            found[-1].said += [message.text] if message.text.strip() else []
+            found[-1].is_finished = not message.calls or answer_tool in [call.name for call in message.calls]
+        elif not (message.results or message.is_note):
+            found.append(Exchange([block for block in message.blocks if isinstance(block, Text | Media)]))
+    return found
+
+
+def unseen(stored: Sequence[Message], history: Sequence[Message], turn: Turn, answer_tool: str | None) -> Turn:
+    """The part of `turn` that the session lacks. It is empty when a client repeats a request that did not finish."""
+    ours = exchanges(stored, answer_tool)
+    sent = deque[Text | Media | str]()
+    for exchange in exchanges(history):
+        sent += [*exchange.prompt, _squeezed("".join(exchange.said))]
+    sent += turn.blocks
+    if not history:
+        ours = [exchange for exchange in ours[-1:] if not exchange.is_finished]
+    is_repeat = False
+    for exchange in ours:
+        is_repeat = _take(sent, exchange, is_typed=answer_tool is not None)
+    if len(sent) > len(turn.blocks) or not _has_tool_traffic(stored, history):
+        raise _diverged()
+    blocks = list(turn.blocks)[len(turn.blocks) - len(sent) :] if sent or is_repeat else turn.blocks
+    # Only results that nothing follows can be a repeat: some servers use a call's id again.
+    saved = {result.call_id for result in _last_results(stored)}
+    return Turn([result for result in turn.results if result.call_id not in saved], blocks)
+
+
+def _take(sent: deque[Text | Media | str], exchange: Exchange, *, is_typed: bool) -> bool:
+    """Remove an exchange from the front of what was sent. A client may have dropped one that never finished."""
+    if len(sent) < len(exchange.prompt) or any(a != b for a, b in zip(sent, exchange.prompt, strict=False)):
+        if exchange.is_finished:
+            raise _diverged()
+        return False
+    for _ in exchange.prompt:
+        sent.popleft()
+    said = sent.popleft() if sent and isinstance(sent[0], str) else None
+    # After a retry or an approval the client has only the end of what was said.
+    agrees = isinstance(said, str) and (is_typed or _squeezed("".join(exchange.said)).endswith(said))
+    if exchange.is_finished and not agrees:
+        raise _diverged()
+    return True
+
+
+def _has_tool_traffic(stored: Sequence[Message], history: Sequence[Message]) -> bool:
+    def traffic(messages: Sequence[Message]) -> Iterator[bytes]:
+        for message in messages:
+            yield from (json_bytes([call.id, call.name, call.arguments]) for call in message.calls)
+            yield from (json_bytes([each.call_id, each.uncut or each.text]) for each in message.results if each.text)
+
+    return set(traffic(history)) <= set(traffic(stored)) if history else True
+
+
+def _last_results(stored: Sequence[Message]) -> Iterator[ToolResult]:
+    for message in reversed(stored):
+        if message.role == "assistant":
+            return
+        yield from message.results
+
+
+def _diverged() -> Problem:
+    return Problem(
+        409, "The messages do not extend this session's history. Send only the new turn, or use a new X-Session-Id."
+    )
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _described(block: object) -> object:
+    match block:
+        case Text():
+            return block.text
+        case Media():
+            return [block.media_type, hashlib.sha256(block.data).hexdigest()]
+        case ToolResult():
+            return [block.call_id, block.is_error, [_described(part) for part in block.content]]
+    raise TypeError(type(block).__name__)

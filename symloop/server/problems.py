@@ -1,0 +1,60 @@
+"""Errors as a client may see them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from symloop.errors import ConfigError, PlacementError, ProviderError, SessionError, StoreError
+from symloop.runtime.log import log
+
+
+class Problem(Exception):
+    def __init__(self, status: int, message: str, *, retry: bool = False, retry_after_s: float | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry = retry
+        self.retry_after_s = retry_after_s
+
+    @property
+    def headers(self) -> dict[str, str]:
+        headers = {"x-should-retry": "true" if self.retry else "false"}  # Both SDKs obey this.
+        if self.retry and self.retry_after_s is not None:
+            headers["retry-after"] = f"{self.retry_after_s:.0f}"
+        if self.status == 401:
+            headers["www-authenticate"] = "Bearer"
+        return headers
+
+
+def as_problem(error: Exception) -> Problem:
+    match error:
+        case Problem():
+            return error
+        case ConfigError() | PlacementError():
+            return Problem(400, str(error))
+        case SessionError():
+            return Problem(409, str(error))
+        case ProviderError():
+            log("warning", "provider_failed", kind=error.kind, status=error.status)
+            return _from_provider(error)
+        case StoreError():
+            log("warning", "store_failed", error=str(error))
+            return Problem(503, "The server cannot reach its store.", retry=True)
+    logging.getLogger("symloop").error("request_failed", exc_info=error)
+    return Problem(500, "The server failed. Its log says why.")
+
+
+def invalid_fields(errors: Iterable[Mapping[str, Any]]) -> Problem:
+    """Pydantic's complaints, without the values, which may be prompts."""
+    complaints = [f"{'.'.join(map(str, error['loc'])) or 'body'}: {error['msg']}" for error in errors]
+    return Problem(400, "; ".join(complaints[:5]))
+
+
+def _from_provider(error: ProviderError) -> Problem:
+    # Only the label: the provider's own words may concern our key or our account.
+    if error.blames_request:
+        return Problem(400, f"The model's provider rejected the request ({error.kind}). It may be too long.")
+    status = 503 if error.retryable and error.status in (429, 503, 529) else 502
+    message = f"The model's provider failed ({error.kind})."
+    return Problem(status, message, retry=error.retryable, retry_after_s=error.retry_after_s)

@@ -1,0 +1,54 @@
+"""The server as a process: it listens, and on a signal lets its requests finish and their holds end."""
+
+from __future__ import annotations
+
+import signal
+import socket
+from collections.abc import Awaitable, Callable
+
+import uvicorn
+from fastapi import FastAPI
+
+from symloop.errors import ConfigError
+from symloop.server.service import Service
+
+_BACKLOG = 2048
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise ConfigError(f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --port.") from None
+    # Connections inherit it. Without it each response waits 40 ms for the acknowledgement of its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def serve(
+    app: FastAPI, listener: socket.socket, drain_s: int, on_ready: Callable[[str], Awaitable[None]]
+) -> None:
+    """Serve until SIGTERM or SIGINT. Runs that outlast `drain_s` are then cancelled."""
+    service: Service = app.state.service
+    config = uvicorn.Config(
+        app,
+        lifespan="off",  # We enter it ourselves, so that a store that cannot be opened is an ordinary error.
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=75,  # Longer than clients and load balancers keep an idle connection.
+        timeout_graceful_shutdown=drain_s,
+    )
+    server = uvicorn.Server(config)
+    # Uvicorn raises the signal again when it is done, which would end the process before the holds.
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, server.handle_exit)
+    host, port = listener.getsockname()[:2]
+    try:
+        async with service.running():
+            await on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+            await server.serve([listener])
+    finally:
+        await service.store.close()

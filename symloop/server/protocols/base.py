@@ -1,0 +1,146 @@
+"""What both protocols share: one object reads one request and writes its response."""
+
+from __future__ import annotations
+
+import binascii
+import os
+import time
+from abc import ABC, abstractmethod
+from base64 import b64decode
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from symloop.cache import CachePolicy
+from symloop.messages import Media, Message, Text, ToolSpec, json_bytes
+from symloop.results import Outcome
+from symloop.server.ask import Answer, Ask, split_turn
+from symloop.server.problems import Problem, invalid_fields
+
+Json = dict[str, Any]
+Content = str | list[Json] | None
+OutputLimit = Annotated[int | None, Field(gt=0)]
+Part = TypeVar("Part")
+
+CUT_SHORT = (Outcome.TRUNCATED, Outcome.MAX_STEPS, Outcome.BUDGET_EXHAUSTED)
+
+
+class CacheOverride(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    prompt_caching_enabled: bool | None = None
+    prompt_caching_strategy: str | None = None
+    prompt_caching_ttl: str | None = None
+
+    @property
+    def cache(self) -> CachePolicy:
+        return CachePolicy(
+            self.prompt_caching_strategy, ttl=self.prompt_caching_ttl, enabled=self.prompt_caching_enabled
+        )
+
+
+class Body(CacheOverride):
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    messages: list[Json]
+    tools: list[Json] | None = None
+    stream: bool | None = None
+    max_tokens: OutputLimit = None
+
+
+BodyType = TypeVar("BodyType", bound=Body)
+
+
+class Protocol(ABC, Generic[BodyType]):
+    body_type: type[BodyType]
+    agents_own: ClassVar[frozenset[str]]
+    """Fields that tune the model or the provider's account. The agent's author decides those, so they are ignored."""
+    harmless: ClassVar[Mapping[str, object]]
+    """Fields that cannot be honoured, each with the value that asks for nothing."""
+
+    def __init__(self, raw: bytes) -> None:
+        try:
+            self.body = self.body_type.model_validate_json(raw)
+        except ValidationError as error:
+            raise invalid_fields(error.errors()) from None
+        extra = {name: value for name, value in (self.body.model_extra or {}).items() if value is not None}
+        self.ignored = sorted(extra.keys() & self.agents_own)
+        for name, value in extra.items():
+            if name not in self.agents_own and value != self.harmless.get(name):
+                raise Problem(400, f"{name:.100}: This server does not support that field. Leave it out.")
+        self.id = os.urandom(12).hex()
+        self.created = int(time.time())
+
+    @abstractmethod
+    def ask(self) -> Ask: ...
+
+    @abstractmethod
+    def whole(self, answer: Answer) -> Json: ...
+
+    @abstractmethod
+    def opening(self) -> bytes: ...
+
+    @abstractmethod
+    def delta(self, text: str) -> bytes: ...
+
+    @abstractmethod
+    def closing(self, answer: Answer) -> bytes: ...
+
+    @staticmethod
+    @abstractmethod
+    def error(problem: Problem) -> Json: ...
+
+    @abstractmethod
+    def broken_off(self, problem: Problem) -> bytes: ...
+
+    def _ask(self, system: Sequence[str], tools: Sequence[ToolSpec], messages: list[Message], limit: int | None) -> Ask:
+        return Ask(self.body.model, tuple(system), tools, *split_turn(messages), limit, self.body.cache)
+
+
+def tool_rules(tools: Sequence[ToolSpec], choice: str, name: str | None, one_at_a_time: bool) -> list[str]:
+    """A tool choice as an instruction. It is asked for and never forced, since current models refuse to be forced."""
+    if name is not None and name not in [tool.name for tool in tools]:
+        raise Problem(400, f"tool_choice: There is no tool named {name!r:.100} in tools.")
+    must = f"Reply by calling {f'the tool {name}' if name else 'a tool'}, never with text alone."
+    rules = {"auto": [], "none": ["Do not call any tool now."], "required": [must]}[choice]
+    return rules + ["Call at most one tool in each reply."] * one_at_a_time if tools else []
+
+
+def read_each(items: Content, where: str, read: Callable[[Json, str], Part | None]) -> Iterator[Part]:
+    """Read a list of objects, or a string as one text block. Providers reject blank text, so that is left out."""
+    if not isinstance(items, str | list | None):
+        raise Problem(400, f"{where}: This must be a string or a list.")
+    for index, item in enumerate([{"type": "text", "text": items}] if isinstance(items, str) else items or ()):
+        part = read(item, f"{where}.{index}")
+        if part is not None and not (isinstance(part, Text) and not part.text.strip()):
+            yield part
+
+
+def read_text(block: Json, where: str) -> Text:
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return Text(text)
+    raise unsupported(where, "text")
+
+
+def read_media(data: str, media_type: str, where: str) -> Media:
+    try:
+        return Media(b64decode(data, validate=True), media_type)
+    except (binascii.Error, ValueError) as error:
+        raise Problem(400, f"{where}: {error}") from None
+
+
+def tool_spec(name: str, description: object, schema: object, where: str) -> ToolSpec:
+    if not (isinstance(description, str | None) and isinstance(schema, dict | None)):
+        raise Problem(400, f"{where}: A tool's description must be a string, and its schema an object.")
+    return ToolSpec(name, description or "", schema or {"type": "object", "properties": {}})
+
+
+def unsupported(where: str, expected: str) -> Problem:
+    return Problem(400, f"{where}: This is incomplete, or of a kind that this server does not take. Send {expected}.")
+
+
+def event(data: object, name: str = "") -> bytes:
+    return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % json_bytes(data)

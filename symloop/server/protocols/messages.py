@@ -1,0 +1,180 @@
+"""Anthropic's Messages API."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from symloop.messages import Block, Media, Message, Text, ToolCall, ToolResult, ToolSpec, to_json
+from symloop.results import Outcome
+from symloop.server.ask import Answer, Ask
+from symloop.server.problems import Problem
+from symloop.server.protocols import base
+from symloop.server.protocols.base import Content, Json, read_each, read_text, unsupported
+from symloop.usage import Usage
+
+_STOP_REASONS = {
+    Outcome.AWAITING_TOOLS: "tool_use",
+    Outcome.REFUSED: "refusal",
+    **dict.fromkeys(base.CUT_SHORT, "max_tokens"),
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    409: "conflict_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
+
+
+class MessagesBody(base.Body):
+    system: Content = None
+    tool_choice: Json | None = None
+    output_config: Json | None = None
+
+
+class Messages(base.Protocol[MessagesBody]):
+    body_type = MessagesBody
+    agents_own = frozenset(
+        {"temperature", "top_p", "top_k", "thinking", "speed", "service_tier", "inference_geo", "metadata"}
+        | {"cache_control", "context_management", "diagnostics"}
+    )
+    harmless = dict.fromkeys(("stop_sequences", "mcp_servers"), list[object]())
+    _has_text = False
+
+    def ask(self) -> Ask:
+        body = self.body
+        if body.output_config:
+            if body.output_config.get("format"):
+                raise Problem(400, "output_config.format: This is not supported. Ask for the answer as a tool call.")
+            self.ignored.append("output_config")
+        tools = list(read_each(body.tools, "tools", _tool))
+        system = [text.text for text in read_each(body.system, "system", read_text)]
+        messages = list(read_each(body.messages, "messages", _message))
+        return self._ask(system + _tool_rules(tools, body.tool_choice), tools, messages, body.max_tokens)
+
+    def whole(self, answer: Answer) -> Json:
+        content = [{"type": "text", "text": answer.text}] if answer.text else []
+        content += [_tool_use(call, call.arguments) for call in answer.calls]
+        return self._envelope(content, _stop_reason(answer), answer.result.usage) | {"symloop": answer.details()}
+
+    def opening(self) -> bytes:
+        return _event("message_start", message=self._envelope([], None, Usage()))
+
+    def delta(self, text: str) -> bytes:
+        start = b"" if self._has_text else _start(0, {"type": "text", "text": ""})
+        self._has_text = True
+        return start + _event("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
+
+    def closing(self, answer: Answer) -> bytes:
+        events = [_event("content_block_stop", index=0)] if self._has_text else []
+        for index, call in enumerate(answer.calls, self._has_text):
+            arguments = {"type": "input_json_delta", "partial_json": to_json(call.arguments)}
+            events += [
+                _start(index, _tool_use(call, {})),
+                _event("content_block_delta", index=index, delta=arguments),
+                _event("content_block_stop", index=index),
+            ]
+        stop = {"stop_reason": _stop_reason(answer), "stop_sequence": None}
+        events.append(_event("message_delta", delta=stop, usage=_usage(answer.result.usage), symloop=answer.details()))
+        return b"".join([*events, _event("message_stop")])
+
+    @staticmethod
+    def error(problem: Problem) -> Json:
+        kind = _ERROR_TYPES.get(problem.status, "invalid_request_error" if problem.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": str(problem)}}
+
+    def broken_off(self, problem: Problem) -> bytes:
+        return base.event(self.error(problem), "error")
+
+    def _envelope(self, content: list[Json], stop_reason: str | None, usage: Usage) -> Json:
+        return {
+            "id": f"msg_{self.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.body.model,
+            "content": content,
+            "stop_reason": stop_reason,
+            "stop_sequence": None,
+            "usage": _usage(usage),
+        }
+
+
+def _tool(tool: Json, where: str) -> ToolSpec:
+    match tool:
+        case {"name": str(name), "input_schema": schema} if tool.get("type") in (None, "custom"):
+            return base.tool_spec(name, tool.get("description"), schema, where)
+    raise unsupported(where, "a name and an input_schema: tools that the provider defines or runs are refused")
+
+
+def _tool_rules(tools: list[ToolSpec], choice: Json | None) -> list[str]:
+    one_at_a_time = bool(choice and choice.get("disable_parallel_tool_use"))
+    match choice:
+        case None:
+            return []
+        case {"type": "auto" | "none" | "any" as kind}:
+            return base.tool_rules(tools, "required" if kind == "any" else kind, None, one_at_a_time)
+        case {"type": "tool", "name": str(name)}:
+            return base.tool_rules(tools, "required", name, one_at_a_time)
+    raise unsupported("tool_choice", "auto, none, any or a tool's name")
+
+
+def _message(message: Json, where: str) -> Message:
+    match message:
+        case {"role": "assistant", "content": content}:
+            return Message("assistant", tuple(read_each(content, f"{where}.content", _assistant_block)))
+        case {"role": "user" | "system", "content": content}:
+            return Message("user", tuple(read_each(content, f"{where}.content", _user_block)))
+    raise unsupported(where, "a role and content")
+
+
+def _assistant_block(block: Json, where: str) -> Block | None:
+    match block:
+        case {"type": "thinking" | "redacted_thinking"}:
+            return None  # It is bound to another prefix than ours.
+        case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
+            return ToolCall(call_id, name, to_json(arguments))
+    return read_text(block, where)
+
+
+def _user_block(block: Json, where: str) -> Block:
+    match block:
+        case {"type": "tool_result", "tool_use_id": str(call_id)}:
+            content = tuple(read_each(block.get("content"), f"{where}.content", _content))
+            return ToolResult(call_id, content, bool(block.get("is_error")))
+    return _content(block, where)
+
+
+def _content(block: Json, where: str) -> Text | Media:
+    match block:
+        case {"type": "text", "text": str(text)} | {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return Text(text)
+        case {"type": "image" | "document", "source": {"type": "base64", "data": str(data), "media_type": str(kind)}}:
+            return base.read_media(data, kind, where)
+    raise unsupported(where, "text, or an image or a PDF in base64")
+
+
+def _tool_use(call: ToolCall, arguments: Json) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
+
+
+def _stop_reason(answer: Answer) -> str:
+    return _STOP_REASONS.get(answer.result.outcome, "end_turn")
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.uncached_tokens,
+        "cache_creation_input_tokens": usage.cache_write_tokens,
+        "cache_read_input_tokens": usage.cache_read_tokens,
+        "output_tokens": usage.output_tokens,
+    }
+
+
+def _start(index: int, block: Json) -> bytes:
+    return _event("content_block_start", index=index, content_block=block)
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return base.event({"type": kind, **fields}, kind)

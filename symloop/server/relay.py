@@ -1,0 +1,82 @@
+"""A run as an HTTP response, which lasts only as long as its client stays."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from symloop.messages import json_bytes
+from symloop.server.ask import Answer
+from symloop.server.problems import Problem
+from symloop.server.protocols import Protocol
+from symloop.server.service import OnText
+
+HEARTBEAT_S = 10.0
+"""Proxies drop a stream that is silent while a tool runs."""
+
+
+def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json_bytes(body), status, headers, "application/json")
+
+
+async def while_connected(work: asyncio.Task[Answer], receive: Receive) -> Answer:
+    """Wait for the answer. If the client leaves first, end the run, and wait until its holds have ended."""
+
+    async def client_leaves() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    watch = asyncio.create_task(client_leaves())
+    try:
+        await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watch.cancel()
+        if not work.cancelling() and work.cancel():
+            await asyncio.wait([work])
+    if work.cancelled() or not work.done():
+        raise Problem(503, "The request was stopped before its end.")
+    return work.result()
+
+
+class EventStream(Response):
+    """The stream opens only when there is something to say, so that an early error has its own status."""
+
+    def __init__(
+        self, protocol: Protocol[Any], start: Callable[[OnText], asyncio.Task[Answer]], headers: dict[str, str]
+    ) -> None:
+        self.status_code = 200
+        self.init_headers({**headers, "content-type": "text/event-stream", "x-accel-buffering": "no"})
+        self.background = None
+        self._protocol, self._start = protocol, start
+        self._is_open = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        protocol = self._protocol
+        work = self._start(lambda text: self._write(protocol.delta(text)))
+        heartbeat = asyncio.create_task(self._beat())
+        try:
+            ending = protocol.closing(await while_connected(work, receive))
+        except Problem as problem:
+            if not self._is_open:
+                raise
+            ending = protocol.broken_off(problem)
+        finally:
+            heartbeat.cancel()
+        await self._write(ending, is_last=True)
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            await self._write(b": waiting\n\n")
+
+    async def _write(self, data: bytes, *, is_last: bool = False) -> None:
+        if not self._is_open:
+            self._is_open = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            data = self._protocol.opening() + data
+        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})

@@ -1,0 +1,58 @@
+"""The dependencies that let a caller in."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from symloop.server.credentials import User
+from symloop.server.problems import Problem
+from symloop.server.service import Service
+
+# Such an id can be a part of a URL's path as it is.
+_SESSION_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:@=+~-]{0,255}")
+
+
+async def the_service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+async def as_user(request: Request) -> User:
+    token = _bearer(request) or request.headers.get("x-api-key")
+    if not token:
+        raise Problem(401, "Send a token, as a Bearer or in x-api-key. `symloop token USER` makes one.")
+    return await (await the_service(request)).credentials.user(token)
+
+
+async def as_admin(request: Request) -> None:
+    await _check_admin(request, request.headers.get("x-admin-key", ""))
+
+
+async def as_scraper(request: Request) -> None:
+    """Prometheus sends its credential as a Bearer."""
+    await _check_admin(request, request.headers.get("x-admin-key") or _bearer(request))
+
+
+def session_header(request: Request) -> str | None:
+    session_id = request.headers.get("x-session-id")
+    if session_id is not None and not _SESSION_ID.fullmatch(session_id):
+        raise Problem(400, "X-Session-Id must be 1 to 256 ASCII letters, digits and ._:@=+~-, the first no sign.")
+    return session_id
+
+
+async def _check_admin(request: Request, key: str) -> None:
+    if not (await the_service(request)).credentials.is_admin(key):
+        raise Problem(403, "This needs the admin key, in X-Admin-Key.")
+
+
+def _bearer(request: Request) -> str:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+TheService = Annotated[Service, Depends(the_service)]
+AsUser = Annotated[User, Depends(as_user)]
+ADMIN_ONLY = [Depends(as_admin)]

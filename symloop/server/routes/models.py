@@ -1,0 +1,44 @@
+"""The endpoints that existing clients speak."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from symloop.server.credentials import User
+from symloop.server.protocols import ChatCompletions, Messages, Protocol
+from symloop.server.relay import EventStream, json_response, while_connected
+from symloop.server.routes.access import AsUser, TheService, as_user, session_header
+from symloop.server.service import Service
+
+router = APIRouter(prefix="/v1")
+
+
+@router.post("/messages")
+async def messages(request: Request, user: AsUser, service: TheService) -> Response:
+    return await _respond(Messages(await request.body()), request, user, service)
+
+
+@router.post("/chat/completions")
+async def chat_completions(request: Request, user: AsUser, service: TheService) -> Response:
+    return await _respond(ChatCompletions(await request.body()), request, user, service)
+
+
+@router.get("/models", dependencies=[Depends(as_user)])
+async def models(service: TheService) -> dict[str, Any]:
+    """One list with the fields of both protocols."""
+    names = list(service.agents.by_name)
+    openai = {"object": "model", "created": 0, "owned_by": "symloop"}
+    anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z"}
+    data = [{"id": name, "display_name": name, **openai, **anthropic} for name in names]
+    return {"object": "list", "data": data, "has_more": False, "first_id": names[0], "last_id": names[-1]}
+
+
+async def _respond(protocol: Protocol[Any], request: Request, user: User, service: Service) -> Response:
+    start = partial(service.start, user, session_header(request), protocol.ask())
+    headers = {"x-symloop-ignored": ", ".join(protocol.ignored)} if protocol.ignored else {}
+    if protocol.body.stream:
+        return EventStream(protocol, start, headers)
+    return json_response(protocol.whole(await while_connected(start(None), request.receive)), headers=headers)

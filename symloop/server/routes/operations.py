@@ -1,0 +1,61 @@
+"""For whoever runs the server: metrics, activity, health checks, and the page's files."""
+
+from __future__ import annotations
+
+import asyncio
+from importlib.resources import files
+from typing import Any
+
+from fastapi import APIRouter, Depends, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from symloop.server.activity import Span
+from symloop.server.problems import Problem
+from symloop.server.routes.access import ADMIN_ONLY, TheService, as_scraper
+
+READY_WITHIN_S = 3
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_PAGE = {
+    file.name: (file.read_bytes(), _MEDIA_TYPES[suffix])
+    for file in (files("symloop.server") / "page").iterdir()
+    if (suffix := file.name.rpartition(".")[2]) in _MEDIA_TYPES
+}
+
+router = APIRouter()
+
+
+@router.get("/metrics", dependencies=[Depends(as_scraper)])
+async def metrics(service: TheService) -> Response:
+    return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/api/activity", dependencies=ADMIN_ONLY)
+async def activity(service: TheService, by: Span = "hour") -> dict[str, Any]:
+    return {"by": by, "buckets": await service.activity.series(by)}
+
+
+@router.get("/healthz")
+async def health() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@router.get("/readyz")
+async def readiness(service: TheService) -> dict[str, str]:
+    try:
+        await asyncio.wait_for(service.store.ping(), READY_WITHIN_S)
+    except TimeoutError:
+        raise Problem(503, "The server's store does not answer.", retry=True) from None
+    return {"status": "ok"}
+
+
+@router.get("/")
+async def page() -> Response:
+    return await page_file("index.html")
+
+
+@router.get("/page/{name}")
+async def page_file(name: str) -> Response:
+    if name not in _PAGE:
+        raise Problem(404, "There is no such file.")
+    content, media_type = _PAGE[name]
+    return Response(content, media_type=media_type)

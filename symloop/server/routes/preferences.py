@@ -1,0 +1,123 @@
+"""Caching preferences of the installation, of a user and of a session."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, ConfigDict
+
+from symloop.cache import CachePolicy, resolve_policy, strategy_names
+from symloop.runtime.preferences import Preferences, preference_key
+from symloop.server.routes.access import ADMIN_ONLY, AsUser, TheService
+from symloop.server.service import Service
+from symloop.store import SessionInfo, SessionKey, Store
+
+Json = dict[str, Any]
+_UNSET = CachePolicy()
+
+router = APIRouter(prefix="/api")
+
+
+class Change(BaseModel):
+    """An absent field keeps its value, and null clears it. Each is known with or without `prompt_caching_`."""
+
+    model_config = ConfigDict(
+        strict=True, extra="forbid", alias_generator=lambda name: f"prompt_caching_{name}", validate_by_name=True
+    )
+
+    enabled: bool | None = None
+    strategy: str | None = None
+    ttl: str | None = None
+
+    async def apply(self, store: Store, *, user: str | None = None, session: str | None = None) -> None:
+        fields = self.model_dump(exclude_unset=True)
+        if fields.get("strategy") == "off" and not self.enabled:  # Kept as a switch, which `enabled` can undo.
+            fields |= {"strategy": None, "enabled": False}
+        CachePolicy(**fields)
+
+        def change(stored: Json | None) -> Json | None:
+            kept = {name: value for name, value in (stored or {}).items() if value != "off" or "enabled" not in fields}
+            return CachePolicy.from_json(kept | fields).to_json() or None
+
+        await store.update_setting(preference_key(user, session), change)
+
+
+@router.get("/settings/prompt-caching", dependencies=ADMIN_ONLY)
+async def global_preference(service: TheService) -> Json:
+    own = await Preferences(service.store).get()
+    return {"enabled": not own.turns_off, "strategy": own.strategy, "ttl": own.ttl, "strategies": _strategies()}
+
+
+@router.put("/settings/prompt-caching", dependencies=ADMIN_ONLY)
+async def set_global_preference(change: Change, service: TheService) -> Json:
+    await change.apply(service.store)
+    return await global_preference(service)
+
+
+@router.get("/user/settings")
+async def user_settings(user: AsUser, service: TheService) -> Json:
+    preferences = Preferences(service.store)
+    own = await preferences.get(user=user.id)
+    return {
+        "user": user.id,
+        "prompt_caching_enabled": _override(own),
+        "prompt_caching_strategy": own.strategy,
+        "prompt_caching_ttl": own.ttl,
+        "inherited": _decision(store=await preferences.get()),
+        "strategies": _strategies(),
+    }
+
+
+@router.put("/user/settings")
+async def set_user_settings(change: Change, user: AsUser, service: TheService) -> Json:
+    await change.apply(service.store, user=user.id)
+    return await user_settings(user, service)
+
+
+@router.get("/sessions/{session_id}/prompt-caching", response_model=None)
+async def session_preference(session_id: str, user: AsUser, service: TheService) -> Json | Response:
+    info = await service.store.session_info(SessionKey(user.id, session_id))
+    return await _describe(service, info) if info else Response(status_code=204)
+
+
+@router.put("/sessions/{session_id}/prompt-caching", response_model=None)
+async def set_session_preference(session_id: str, change: Change, user: AsUser, service: TheService) -> Json | Response:
+    if await service.store.session_info(SessionKey(user.id, session_id)):
+        await change.apply(service.store, user=user.id, session=session_id)
+    return await session_preference(session_id, user, service)
+
+
+async def _describe(service: Service, info: SessionInfo) -> Json:
+    preferences, (user, session_id) = Preferences(service.store), info.key
+    own = await preferences.get(user=user, session=session_id)
+    agent = service.agents.by_name.get(info.agent)
+    above = {
+        "user": await preferences.get(user=user),
+        "store": await preferences.get(),
+        "agent": agent.setup.policy if agent else _UNSET,
+    }
+    return {
+        **_decision(session=own, **above),
+        "session_override": _override(own),
+        "user_override": _override(above["user"]),
+        "global_default": not above["store"].turns_off,
+        "inherited": _decision(**above),
+        "strategy": own.strategy,
+        "ttl": own.ttl,
+    }
+
+
+def _decision(**levels: CachePolicy) -> Json:
+    policy = resolve_policy(**levels)
+    # Where nobody has chosen, what applies is a new installation's global default.
+    is_default = policy.enabled and policy.source == "agent"
+    return {"enabled": policy.enabled, "source": "global" if is_default else policy.source}
+
+
+def _override(level: CachePolicy) -> bool | None:
+    return False if level.turns_off else level.enabled
+
+
+def _strategies() -> list[str]:
+    return [name for name in strategy_names() if name != "off"]
