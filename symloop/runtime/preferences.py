@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from symloop.cache import CachePolicy, Policy, resolve_policy
 from symloop.runtime.settings import CacheChoice
 from symloop.store import Store, open_store
@@ -28,6 +31,15 @@ class Preferences:
         document = CachePolicy.of(cache).to_json() or None
         await self._store.update_setting(preference_key(user, session), lambda _: document)
 
+    async def update(self, fields: Mapping[str, Any], *, user: str | None = None, session: str | None = None) -> None:
+        """Change some fields of a level's preference, atomically. None clears one."""
+        CachePolicy.from_json(fields)
+
+        def change(stored: Mapping[str, Any] | None) -> dict[str, Any] | None:
+            return CachePolicy.from_json(_with_switch(stored or {}) | _with_switch(fields)).to_json() or None
+
+        await self._store.update_setting(preference_key(user, session), change)
+
     async def resolve(
         self, *, agent: CachePolicy, request: CachePolicy, user: str | None, session: str | None
     ) -> Policy:
@@ -37,3 +49,8 @@ class Preferences:
             CachePolicy.from_json(one or {}) for one in await self._store.get_settings(*keys)
         )
         return resolve_policy(request=request, session=of_session, user=of_user, store=of_store, agent=agent)
+
+
+def _with_switch(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The strategy "off" as `enabled`, which a later change can undo."""
+    return {**fields, "strategy": None, "enabled": False} if fields.get("strategy") == "off" else dict(fields)

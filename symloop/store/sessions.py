@@ -55,6 +55,7 @@ class SessionInfo(NamedTuple):
     created_at: float
     updated_at: float
     length: int
+    uid: str
 
 
 class _Session(NamedTuple):
@@ -71,7 +72,8 @@ class _Session(NamedTuple):
 
     @property
     def info(self) -> SessionInfo:
-        return SessionInfo(SessionKey(self.owner, self.id), self.agent, self.created_at, self.updated_at, self.length)
+        key = SessionKey(self.owner, self.id)
+        return SessionInfo(key, self.agent, self.created_at, self.updated_at, self.length, self.uid)
 
 
 class _Setting(NamedTuple):
