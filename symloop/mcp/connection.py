@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from symloop.mcp.transports import NotSent, Transport
+from symloop.mcp.transports import NotSent, Transport, relayed
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -93,7 +93,7 @@ class Connection:
             with anyio.move_on_after(self._timeout_s) as scope:
                 ending = asyncio.wrap_future(self._ending)
                 ending.add_done_callback(lambda _: None if self._client.done() else scope.cancel())
-                transport = self._transport.open(self.end)
+                transport = relayed(self._transport, self.end)
                 async with Client(
                     transport, message_handler=self._hear, cache=None, validate_tool_results=False
                 ) as client:
@@ -126,7 +126,8 @@ class Connection:
             raise NotSent("it has lost our session") from None
         except ConnectionClosedError as error:
             # Over HTTP one broken request says nothing of the others, so the connection stays.
-            if isinstance(error.__cause__, ConnectError | ConnectTimeout):
+            # A GET that cannot connect was to resume the answer to a request that had arrived.
+            if isinstance(cause := error.__cause__, ConnectError | ConnectTimeout) and cause.request.method == "POST":
                 raise NotSent(reason_for(error)) from None
             raise Lost from None
 

@@ -14,7 +14,7 @@ from symloop.errors import ConfigError, ToolError
 from symloop.mcp import translate
 from symloop.mcp.connection import Lost
 from symloop.mcp.link import Link
-from symloop.mcp.transports import Http, NotSent, Stdio, Transport
+from symloop.mcp.transports import Http, NotSent, Stdio, Transport, text_of
 from symloop.messages import ToolCall, ToolSpec, json_bytes
 from symloop.tools import Context, Tool, Toolset, ToolsetUnavailable
 
@@ -120,7 +120,7 @@ class MCP(Toolset):
         except MCPError as error:
             was_refused = error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
             raise ToolError(
-                f"{self._without_secrets(error.message)}\n{'' if was_refused else UNKNOWN}".strip()
+                f"{self._without_secrets(text_of(error))}\n{'' if was_refused else UNKNOWN}".strip()
             ) from None
         parts = translate.parts_of(result)
         text = "\n".join(part for part in parts if isinstance(part, str))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
@@ -15,8 +15,9 @@ from symloop.messages import MAX_MEDIA_BYTES
 
 if TYPE_CHECKING:
     import httpx2
+    from mcp import MCPError
 
-Dropped = Callable[[], object]
+_TEXT = "symloop/text"
 
 
 class NotSent(Exception):
@@ -31,32 +32,14 @@ class Stdio:
         self.identity = [command, sorted(env), str(cwd)]
         self.secrets = list(env.values())
 
-    @asynccontextmanager
-    async def open(self, dropped: Dropped) -> AsyncIterator[Any]:
-        import anyio
+    def open(self) -> AbstractAsyncContextManager[Any]:
         from mcp import StdioServerParameters, stdio_client
 
         # The package gives the child HOME, PATH and the like, and nothing else of ours.
         server = StdioServerParameters(
             command=self._command[0], args=list(self._command[1:]), env=self._env, cwd=self._cwd
         )
-        to_client, from_relay = anyio.create_memory_object_stream[Any]()
-
-        async def relay() -> None:
-            """The client tells of an exit only by failing the next call, whose outcome would then be in doubt."""
-            with to_client:
-                async for message in from_server:
-                    await to_client.send(message)
-            dropped()
-
-        # A notebook's sys.stderr is no file, and so cannot be a child's.
-        async with (
-            stdio_client(server, sys.__stderr__ or sys.stderr) as (from_server, to_server),
-            anyio.create_task_group() as tasks,
-        ):
-            tasks.start_soon(relay)
-            yield from_relay, to_server
-            tasks.cancel_scope.cancel()
+        return stdio_client(server, sys.__stderr__ or sys.stderr)  # A notebook's sys.stderr is no file.
 
 
 class Http:
@@ -69,19 +52,23 @@ class Http:
         if not is_valid:  # It is not quoted, since it may hold a token.
             raise ConfigError('An MCP server\'s URL must be like "https://host/mcp". For a command, use MCP.stdio.')
         self._url, self._headers = url, _texts(headers, "headers")
+        for name, value in headers.items():
+            if not (value.isascii() and value.isprintable() and value == value.strip()):
+                raise ConfigError(f"headers[{name!r}] must be one line of ASCII. Strip any space or newline around it.")
         self.label = parts.netloc.rpartition("@")[2]
         self.identity = [self.label, parts.path, parts.query, sorted(headers)]
         tokens = [value.rpartition(" ")[2] for value in headers.values()]
         self.secrets = [*tokens, parts.password or "", *(value for _, value in parse_qsl(parts.query))]
 
     @asynccontextmanager
-    async def open(self, dropped: Dropped) -> AsyncIterator[Any]:
+    async def open(self) -> AsyncIterator[Any]:
         import httpx2
         from mcp.client.streamable_http import streamable_http_client
 
         async def check_access(response: httpx2.Response) -> None:
             if response.status_code == 401 and response.request.method == "POST":
-                raise httpx2.ConnectError("Unauthorized") from NotSent("HTTP 401: check the token in headers")
+                refusal = httpx2.ConnectError("Unauthorized", request=response.request)
+                raise refusal from NotSent("HTTP 401: check the token in headers")
 
         timeout = httpx2.Timeout(30, read=None)  # How long a call may take is the agent's tool_timeout_s.
         async with (
@@ -103,3 +90,33 @@ def _texts(values: Mapping[str, str], what: str) -> dict[str, str]:
 
 
 Transport = Stdio | Http
+
+
+@asynccontextmanager
+async def relayed(transport: Transport, dropped: Callable[[], object]) -> AsyncIterator[Any]:
+    """The transport's streams, with what comes in passing through us first."""
+    import anyio
+    from mcp.types import JSONRPCError
+
+    to_client, from_relay = anyio.create_memory_object_stream[Any]()
+
+    async def relay() -> None:
+        with to_client:
+            async for item in from_server:
+                # The package puts an error's message in its spans, and that can quote arguments or a token.
+                if isinstance(message := getattr(item, "message", None), JSONRPCError):
+                    error = message.error
+                    error.data = (error.data if isinstance(error.data, dict) else {}) | {_TEXT: error.message}
+                    error.message = f"Error {error.code}"
+                await to_client.send(item)
+        dropped()  # The client tells of an exit only by failing the next call, whose outcome would then be in doubt.
+
+    async with transport.open() as (from_server, to_server), anyio.create_task_group() as tasks:
+        tasks.start_soon(relay)
+        yield from_relay, to_server
+        tasks.cancel_scope.cancel()
+
+
+def text_of(error: MCPError) -> str:
+    """What the server said, which `relayed` has set aside."""
+    return str(error.data.get(_TEXT, error.message)) if isinstance(error.data, dict) else error.message

@@ -24,6 +24,7 @@ while (FOLDER / "late").exists():
 import anyio  # noqa: E402
 from mcp import MCPError, stdio_server, types  # noqa: E402
 from mcp.server import Server  # noqa: E402
+from mcp.server.streamable_http import EventStore  # noqa: E402
 from mcp.shared.message import SessionMessage  # noqa: E402
 
 NAMES = ["echo", "crash", "hang", "environment", "result", "fail", "grow", "files.read", "files/read", "x" * 100]
@@ -47,6 +48,7 @@ async def call_tool(context, params):
         case "echo":
             text = arguments["text"]
         case "crash":
+            await anyio.sleep(arguments.get("after_s", 0))
             os._exit(1)
         case "hang":
             try:
@@ -82,11 +84,21 @@ async def serve_stdio():
         time.sleep(0.02)
 
 
+class Numbering(EventStore):
+    """Events with ids make a client of the older protocol try to resume a broken answer."""
+
+    async def store_event(self, stream_id, message):
+        return os.urandom(8).hex()
+
+    async def replay_events_after(self, last_event_id, send_callback):
+        return None
+
+
 def serve_http(port):
     import uvicorn
     from starlette.responses import Response
 
-    inner = server.streamable_http_app()
+    inner = server.streamable_http_app(event_store=Numbering(), retry_interval=10)
 
     async def app(scope, receive, send):
         headers = dict(scope.get("headers", ()))

@@ -20,7 +20,9 @@ from symloop.mcp import MCP, link
 from symloop.mcp.translate import name_for
 from symloop.messages import ToolCall
 from symloop.simulator import Call, Reply
+from symloop.telemetry import Tracing
 from tests.integrations.processes import is_listening, is_running, lines, reserve_port, until
+from tests.integrations.traces import Traces
 from tests.kit import agent_on
 
 SERVER = Path(__file__).with_name("mcp_server.py")
@@ -146,17 +148,22 @@ async def test_results_keep_their_media_and_say_structured_content_once(sim, sha
     assert image.content == (Media(bytes(1_000_000), "image/png"),)
 
 
-async def test_errors_reach_the_model_without_our_secrets(sim, shared):
+async def test_errors_reach_the_model_without_our_secrets_and_stay_out_of_spans(sim, shared, monkeypatch):
+    traces = Traces()
+    monkeypatch.setattr("mcp.shared._otel._tracer", traces.provider.get_tracer("mcp"))  # As the global provider would.
     failed, refused, broke = answers = await results(
         sim,
         shared.toolsets[0],
         Call("result", {"content": [{"type": "text", "text": f"Bad token {SECRET}."}], "isError": True}),
         Call("fail", {"code": -32602, "text": f"No such {SECRET}."}),
         Call("fail", {"code": -32603, "text": "Oops."}),
+        subscribers=[Tracing(traces.provider)],
     )
+    assert ("execute_tool fail", ["MCP send tools/call fail"]) in dict(traces.tree()[-1:])["invoke_agent Agent"]
+    assert SECRET not in traces.text() and "Oops" not in traces.text()
     assert all(answer.is_error for answer in answers)
     assert (failed.text, refused.text) == ("Bad token [hidden].", "No such [hidden].")
-    assert "outcome of this call is unknown" in broke.text
+    assert broke.text.startswith("Oops.\nThe outcome of this call is unknown")
 
 
 @pytest.mark.parametrize("arguments", ['{"text": ', "[1]", '{"text": "\\ud800"}'])
@@ -229,10 +236,14 @@ async def test_an_older_server_may_restart_between_calls_and_announce_new_tools(
     await results(sim, toolset, Call("grow"))
     await until(lambda: toolset._link._connection.tools_changed)
     assert "grown" in [spec.name for spec in await toolset.discover()]
+    # Over HTTP the client tries to resume the answer. That it cannot connect does not mean that nothing ran.
+    (crashed,) = await results(sim, toolset, Call("crash", {"after_s": 0.1}))
+    assert "outcome of this call is unknown" in crashed.text and own.noted("calls").count("crash") == 1
 
 
 async def test_a_late_server_holds_up_one_run_and_joins_when_it_can(sim, own, sqlite, monkeypatch):
     monkeypatch.setattr(link, "BRIEF_WAIT_S", 0.01)
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
     await echoes(sim, own.toolset(), store=sqlite)
     (own.folder / "late").touch()
     late = own.toolset(connect_timeout_s=0.2)
@@ -258,7 +269,8 @@ async def test_the_child_gets_no_provider_key_and_ends_with_its_toolset(sim, own
 
 def test_a_child_that_ignores_the_end_of_its_input_does_not_outlive_the_program(own):
     (own.folder / "stubborn").touch()
-    program = "import asyncio, sys, symloop.mcp as m; kept = m.MCP.stdio(*sys.argv[1:]); asyncio.run(kept.discover())"
+    program = "import asyncio, sys, symloop.mcp as m, mcp.client.stdio as s; s.PROCESS_TERMINATION_TIMEOUT = 0.1; "
+    program += "kept = m.MCP.stdio(*sys.argv[1:]); asyncio.run(kept.discover())"
     done = subprocess.run([sys.executable, "-c", program, sys.executable, SERVER, own.folder], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     assert not is_running(own.noted("pids")[0])
@@ -294,6 +306,7 @@ def test_the_key_survives_a_new_token_and_tells_servers_apart():
     [
         (lambda: MCP.http("tools.invalid/mcp"), "must be like"),
         (lambda: MCP.http("http://tools.invalid:port"), "must be like"),
+        (lambda: MCP.http("http://tools.invalid", headers={"Authorization": "token\n"}), "one line of ASCII"),
         (lambda: MCP.stdio(["python", "server.py"]), "word by word"),
         (lambda: MCP.stdio("server", env={"TOKEN": None}), "must be a string"),
         (lambda: MCP.stdio("server", approval="delete"), "must be a list"),
