@@ -109,10 +109,10 @@ def _block(pair: Any) -> tuple[BlockKind, int]:
     return pair[0], _count(pair[1], "a block's size")
 
 
-def _count(value: object, name: str) -> int:
-    if type(value) is not int or not 0 <= value <= _MAX_NUMBER:
+def _count(value: Any, name: str) -> int:
+    if type(value) not in (int, float) or not 0 <= value <= _MAX_NUMBER or value % 1:  # Data frames write 7 as 7.0.
         raise TraceError(f"{name} is {reprlib.repr(value)}; it must be a whole number from 0 to {_MAX_NUMBER}")
-    return value
+    return int(value)
 
 
 def _seconds(fields: Mapping[str, Any], name: str, unknown: float) -> float:

@@ -68,7 +68,7 @@ def test_what_cannot_be_billed_is_refused(model, strategy, complaint):
 
 def test_a_file_as_editors_save_it_reads_the_same_and_shows_progress(tmp_path):
     line, path, progress = json.dumps(conversation()), tmp_path / "t.jsonl", []
-    path.write_bytes(f"\ufeff{line}\r\n\r\n  \r\n{line}".encode())
+    path.write_bytes(f"\ufeff{line}\r\n\r\n  \r\n{line.replace('1000', '1000.0')}".encode())
     assert usd(read_traces(path, progress.append), ["ladder"]) == usd([conversation()] * 2, ["ladder"])
     assert progress == pytest.approx([0.5, 1], abs=0.05)
 
