@@ -13,9 +13,10 @@ from decimal import Decimal
 from typing import Any, Self
 
 from temporalio import client as temporal
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.common import QueryRejectCondition
 from temporalio.envconfig import ClientConfig
-from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
@@ -35,6 +36,8 @@ from symloop.temporal.workflow import Job, Leg, Progress, RunWorkflow
 
 DEFAULT_ADDRESS = "localhost:7233"
 FIRST_POLL_S, LONGEST_POLL_S = 0.05, 2.0
+ASK_AGAIN_AFTER = timedelta(seconds=3)
+"""A query that went to a worker as it died is never answered."""
 _NO_WORKER = (RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.FAILED_PRECONDITION, RPCStatusCode.CANCELLED)
 
 
@@ -55,6 +58,10 @@ class DurableAgent:
 
     def __init__(self, agent: Agent, client: temporal.Client, *, task_queue: str | None = None) -> None:
         self._store = shared_store(agent.setup)
+        if agent.setup.settings.name == Agent.__name__:
+            raise ConfigError(
+                'A durable agent needs a name, or it would share a queue and pots with any other. Give name="...".'
+            )
         self._agent, self._client = agent, client
         self.task_queue = task_queue or f"symloop.{agent.setup.settings.name}"
 
@@ -62,15 +69,26 @@ class DurableAgent:
     async def connect(cls, agent: Agent, address: str | None = None, *, task_queue: str | None = None) -> Self:
         """Connect as the `temporal` command would: by TEMPORAL_ADDRESS, TEMPORAL_API_KEY and the like, or its file."""
         shared_store(agent.setup)
-        config = ClientConfig.load_client_connect_config()
+        try:
+            config = ClientConfig.load_client_connect_config()
+        except RuntimeError as error:
+            raise ConfigError(f"Temporal's settings cannot be read: {error}. Check the TEMPORAL_ variables.") from None
         config["target_host"] = address = address or config.get("target_host") or DEFAULT_ADDRESS
         try:
-            return cls(agent, await temporal.Client.connect(**config), task_queue=task_queue)
+            client = await temporal.Client.connect(**config)
         except (RuntimeError, ValueError) as error:
             raise SymloopError(
                 f"Temporal does not answer at {address!r}. Start it (`temporal server start-dev`), or give its "
                 "HOST:PORT in TEMPORAL_ADDRESS."
             ) from error
+        try:
+            await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=client.namespace))
+        except RPCError as error:
+            raise ConfigError(
+                f"Temporal refuses namespace {client.namespace!r} ({error.status.name}). "
+                "Check TEMPORAL_NAMESPACE and TEMPORAL_API_KEY."
+            ) from None
+        return cls(agent, client, task_queue=task_queue)
 
     async def start(
         self,
@@ -94,7 +112,7 @@ class DurableAgent:
         found, _ = find_session(f"durable-{run_id}" if session is None else session, user, self._store)
         budgets = [each.to_json() for each in budgets_in(budget)]
         job = Job(run_id, found.id, found.user, budgets, cache, approval_timeout_s, heartbeat_timeout_s)
-        locker = Locker(self._agent.setup, run_id)
+        locker = Locker(self._agent.setup, run_id, found.id, found.user)
         await locker.put_prompt(prompt)
         try:
             handle = await self._client.start_workflow(
@@ -139,7 +157,7 @@ class DurableRun:
         self.session_id = session.id
         self.workflow_id = _workflow_id(session)
         self._agent, self._session, self._run_id = agent, session, run_id
-        self._locker = Locker(agent.setup, run_id)
+        self._locker = Locker(agent.setup, run_id, session.id, session.user)
         # A long run is a chain of executions. Messages go to its last, and its result is followed from its first.
         self._last = client.get_workflow_handle(self.workflow_id, first_execution_run_id=first_execution)
         self._first = client.get_workflow_handle(self.workflow_id, run_id=first_execution, result_type=Progress)
@@ -161,11 +179,13 @@ class DurableRun:
         """Map ids to True, False, or a reason for saying no. The run goes on once all of a turn's are decided."""
         if not isinstance(approvals, Mapping) or not all(isinstance(one, bool | str) for one in approvals.values()):
             raise ConfigError(f"{approvals!r:.80} must map ids to True, False, or a reason for saying no.")
+        decisions = await self._locker.put_reasons(approvals)
         try:
             with _unless_missing(f"The run on session {self.session_id!r} has ended, so no call waits."):
-                await self._last.execute_update(RunWorkflow.decide, dict(approvals))
-        except temporal.WorkflowUpdateFailedError as error:
-            raise SessionError(str(error.cause)) from None
+                await self._last.execute_update(RunWorkflow.decide, decisions)
+        except (temporal.WorkflowUpdateFailedError, SessionError) as error:
+            await self._locker.drop_reasons(decisions)
+            raise SessionError(str(error.__cause__ or error)) from None
 
     async def cancel(self) -> None:
         """Ask the run to stop. Its session keeps what was done, and `result` raises."""
@@ -178,7 +198,7 @@ class DurableRun:
             progress: Progress = await self._first.result()
         except temporal.WorkflowFailureError as failure:
             await self._locker.drop_prompt()
-            error = await self._locker.error() or SymloopError(f"The run was stopped: {_root_of(failure)}.")
+            error = await self._locker.error() or SymloopError(_why_stopped(failure))
             charges = await self._locker.charges()
             error.session, error.cost, error.uncertain_cost = self._session, charges.spent.usd, charges.uncertain.usd
             raise error from failure
@@ -192,7 +212,10 @@ class DurableRun:
         """None once the run has ended."""
         try:
             return await self._last.query(
-                RunWorkflow.waiting, self._run_id, reject_condition=QueryRejectCondition.NOT_OPEN
+                RunWorkflow.waiting,
+                self._run_id,
+                reject_condition=QueryRejectCondition.NOT_OPEN,
+                rpc_timeout=ASK_AGAIN_AFTER if is_patient else None,
             )
         except temporal.WorkflowQueryRejectedError as error:
             return [] if error.status is temporal.WorkflowExecutionStatus.CONTINUED_AS_NEW else None
@@ -209,8 +232,13 @@ def _workflow_id(session: Session) -> str:
     return f"symloop-{hashlib.sha256(json_bytes([session.user, session.id])).hexdigest()[:32]}"
 
 
-def _root_of(error: BaseException) -> str:
-    return _root_of(error.__cause__) if error.__cause__ else f"{type(error).__name__} ({error})"
+def _why_stopped(error: BaseException) -> str:
+    """For a run that left no error in the store."""
+    if error.__cause__:
+        return _why_stopped(error.__cause__)
+    if isinstance(error, ApplicationError) and error.non_retryable:
+        return f"The run failed with {error.type}, and this store does not say why. Check that all workers use it."
+    return f"The run was stopped: {type(error).__name__} ({error})."
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from symloop.budget import Balance, Budget, Pot
@@ -9,6 +10,7 @@ from symloop.budget.names import pot_key
 from symloop.errors import ConfigError, ProviderError, SymloopError
 from symloop.messages import Message
 from symloop.runtime.inputs import PromptPart, UserPrompt, read_parts
+from symloop.runtime.openings import Decisions
 from symloop.runtime.setup import Setup
 from symloop.session import Session, decode, encode
 from symloop.store import Store
@@ -26,10 +28,11 @@ def shared_store(setup: Setup) -> Store:
 
 
 class Locker:
-    """One run's. Text stays here only while the session's log lacks it, so that deleting a session deletes it."""
+    """One run's part of a document that belongs to its session. Text stays only while the session's log lacks it."""
 
-    def __init__(self, setup: Setup, run_id: str) -> None:
+    def __init__(self, setup: Setup, run_id: str, session_id: str, user: str | None) -> None:
         self._setup, self._store, self._run_id = setup, shared_store(setup), run_id
+        self._key = ("durable", user or "", session_id)
         self.meter = Pot(pot_key("run", run_id, "object=meter", None, 0), None, None, Budget(tokens=0))
         """Has no limit. It totals the run's charges, those of sub-agents and of dead workers included."""
 
@@ -42,7 +45,7 @@ class Locker:
         parts = read_parts(prompt, "prompt")
         if parts.results or not parts.blocks:
             raise ConfigError("A durable run starts with a prompt of text or media. Pass tool results to agent.run().")
-        await self._put("prompt", [encode(Message("user", tuple(parts.blocks))).decode(), parts.marks])
+        await self._put({"prompt": [encode(Message("user", tuple(parts.blocks))).decode(), parts.marks]})
 
     async def prompt(self) -> list[PromptPart] | None:
         if (stored := await self._get("prompt")) is None:
@@ -58,13 +61,29 @@ class Locker:
         return parts
 
     async def drop_prompt(self) -> None:
-        await self._put("prompt", None)
+        await self._put({"prompt": None})
+
+    async def put_reasons(self, decisions: Decisions) -> dict[str, bool | str]:
+        """The decisions, with a ticket in place of each reason. Of two people's reasons, only the winner's is read."""
+        tickets = {name: f"reason-{os.urandom(8).hex()}" for name, one in decisions.items() if isinstance(one, str)}
+        await self._put({ticket: decisions[name] for name, ticket in tickets.items()})
+        return {**decisions, **tickets}
+
+    async def with_reasons(self, decisions: Decisions) -> Decisions:
+        async def reason(text: str) -> str:
+            stored: str | None = await self._get(text)
+            return text if stored is None else stored
+
+        return {name: await reason(one) if isinstance(one, str) else one for name, one in decisions.items()}
+
+    async def drop_reasons(self, decisions: Decisions) -> None:
+        await self._put({one: None for one in decisions.values() if isinstance(one, str)})
 
     async def put_output(self, output: Any, session: Session) -> None:
         from pydantic_core import to_jsonable_python
 
         if output != self._answer_in(session):  # There is none, or the agent's own code made it.
-            await self._put("output", [to_jsonable_python(output, fallback=str, bytes_mode="base64")])
+            await self._put({"output": [to_jsonable_python(output, fallback=str, bytes_mode="base64")]})
 
     async def output(self, session: Session) -> Any:
         """`session` must be as the run left it."""
@@ -80,7 +99,7 @@ class Locker:
     async def put_error(self, error: Exception) -> None:
         details = {name: getattr(error, name) for name in _PROVIDER_DETAILS if isinstance(error, ProviderError)}
         message = str(error) if isinstance(error, SymloopError) else f"The agent raised {error!r}."
-        await self._put("error", [type(error).__name__, message, details])
+        await self._put({"error": [type(error).__name__, message, details], "prompt": None})
 
     async def error(self) -> SymloopError | None:
         if (stored := await self._get("error")) is None:
@@ -92,8 +111,16 @@ class Locker:
     def _answer_in(self, session: Session) -> Any:
         return session.last_reply and self._setup.partial_answer(session.last_reply.message)
 
-    async def _put(self, what: str, value: object) -> None:
-        await self._store.update_setting(("durable", self._run_id, what), lambda _: value)
+    async def _put(self, items: dict[str, object]) -> None:
+        """None removes an item."""
 
-    async def _get(self, what: str) -> Any:
-        return (await self._store.get_settings(("durable", self._run_id, what)))[0]
+        def change(document: dict[str, object] | None) -> object:
+            merged = (document or {}) | {f"{self._run_id}/{name}": value for name, value in items.items()}
+            return {name: value for name, value in merged.items() if value is not None} or None
+
+        if items:
+            await self._store.update_setting(self._key, change)
+
+    async def _get(self, name: str) -> Any:
+        (document,) = await self._store.get_settings(self._key)
+        return (document or {}).get(f"{self._run_id}/{name}")

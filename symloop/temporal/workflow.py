@@ -1,6 +1,6 @@
 """The workflow: it has a worker run the agent's loop until the run must wait, and does the waiting.
 
-Its history holds ids, limits and decisions. Prompts, replies and tool data are only in the store.
+Its history holds ids, limits, and each yes or no. Prompts, replies, tool data and reasons are only in the store.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from temporalio.exceptions import ApplicationError
 
 ADVANCE = "symloop.advance"
 MAX_HISTORY_EVENTS = 500
-MAX_REASON_CHARS = 1000
 NO_DECISION = "Nobody decided in time."
 
 # Only a lost worker or store is retried here. Whatever the loop has retried itself comes as a final error.
@@ -45,8 +44,8 @@ class Progress:
     session_length: int = 0
     approvals: list[str] = field(default_factory=list)
     wait_s: float = 0
-    waits: int = 0
-    """How often in a row the provider has asked for a long wait."""
+    failures: int = 0
+    """The attempts used up by the model call that waits."""
 
 
 @dataclass(frozen=True)
@@ -106,8 +105,8 @@ class RunWorkflow:
             raise ApplicationError(
                 f"No call waits for approval {min(unknown)!r:.40}. Those that wait: {self._waiting or 'none'}."
             )
-        if not decisions or any(len(str(each)) > MAX_REASON_CHARS for each in decisions.values()):
-            raise ApplicationError(f"Give at least one decision, and no reason over {MAX_REASON_CHARS} characters.")
+        if not decisions:
+            raise ApplicationError("Give at least one decision.")
 
     async def _decisions_on(self, approvals: list[str]) -> dict[str, bool | str]:
         self._waiting, self._decisions = list(approvals), {}

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 
 from symloop import Agent, Context, tool
+from symloop.cli import main
+from symloop.store import postgres
 from tests.kit import LONG_INSTRUCTIONS, MODEL, lookup
 
 
@@ -33,3 +35,12 @@ class Clerk(Agent):
     @tool(approval=True)
     async def refund(self, context: Context) -> str:
         return await work(context)
+
+
+def run_worker(arguments, environment, log):
+    """`symloop worker`, in a child of the fork server."""
+    os.environ.clear()
+    os.environ.update(environment)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    postgres.GRACE_S = 1.0
+    main(["worker", *arguments])

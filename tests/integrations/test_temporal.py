@@ -1,17 +1,22 @@
 """Durable runs on a real Temporal server, with the worker in this process."""
 
 import asyncio
+import time
+import traceback
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import pytest
+from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
 from symloop import Agent, Budget, ConfigError, Media, Outcome, ProviderError, SessionError, SymloopError, tool
+from symloop.errors import StoreError
 from symloop.runtime import retries
 from symloop.simulator import Call, Fault, Reply
 from symloop.store import open_store
-from symloop.temporal import DurableAgent, workflow
+from symloop.temporal import DurableAgent, activity, client, workflow
 from symloop.temporal.activity import Advancer
 from symloop.temporal.locker import Locker
 from symloop.temporal.workflow import Job, Leg
@@ -29,11 +34,13 @@ REFUND = Call("refund", {"order": 7})
 
 @pytest.fixture
 def make(sim, sqlite):
-    return lambda **settings: agent_on(sim, **{"store": sqlite, "tools": [lookup, refund]} | settings)
+    return lambda **settings: agent_on(sim, **{"name": "Shop", "store": sqlite, "tools": [lookup, refund]} | settings)
 
 
 @pytest.fixture
-async def serve(make, temporal_address, tmp_path):
+async def serve(make, temporal_address, tmp_path, monkeypatch):
+    for module in (activity, client):
+        monkeypatch.setattr(module, "HEARTBEAT_S", 0.1)
     async with AsyncExitStack() as workers:
 
         async def serve(**settings):
@@ -48,6 +55,11 @@ async def history(durable, run):
     return await durable._client.get_workflow_handle(run.workflow_id).fetch_history()
 
 
+async def recorded(durable, run):
+    """The history's bytes. Its JSON would hide the payloads in base64."""
+    return b"".join(event.SerializeToString() for event in (await history(durable, run)).events)
+
+
 async def test_a_long_prompt_and_answer_never_pass_through_temporal(sim, serve, sqlite):
     durable = await serve(max_output_tokens=64_000)
     picture, answer = Media(bytes(2_500_000), "image/png"), "private answer " * 10_000
@@ -57,13 +69,12 @@ async def test_a_long_prompt_and_answer_never_pass_through_temporal(sim, serve, 
     result = await run.result()
     assert (result.output, result.cost, result.session.messages[0].blocks[1]) == (answer, sim.bill, picture)
     assert sim.requests[0].body["messages"][0]["content"][0] == marked
-    events = b"".join(event.SerializeToString() for event in (await history(durable, run)).events)
+    events = await recorded(durable, run)
     assert len(events) < 5000 and b"private" not in events
-    kept = [("durable", run._run_id, what) for what in ("prompt", "output")]
-    assert await open_store(sqlite).get_settings(*kept) == [None, None]
+    assert await open_store(sqlite).get_settings(("durable", "", run.session_id)) == [None]
 
 
-async def test_decisions_come_one_by_one_from_any_process_and_count_once(sim, serve):
+async def test_decisions_come_one_by_one_from_any_process_and_count_once(sim, serve, sqlite):
     durable = await serve()
     sim.script = [Reply(calls=[REFUND, Call("refund", {"order": 8})]), "Done.", "Later."]
     started = await durable.start("Go.", session="order-7", user="ann")
@@ -75,7 +86,7 @@ async def test_decisions_come_one_by_one_from_any_process_and_count_once(sim, se
     run = await durable.find("order-7", user="ann")
     await run.decide({yes.id: True})
     assert await run.approvals(wait=False) == (no,)
-    for refused, message in ({yes.id: False}, "No call waits"), ({no.id: "x" * 1001}, "no reason over"):
+    for refused, message in ({yes.id: "No.", no.id: "No."}, "No call waits"), ({}, "at least one"):
         with pytest.raises(SessionError, match=message):
             await run.decide(refused)
     with pytest.raises(ConfigError, match="must map ids"):
@@ -84,7 +95,9 @@ async def test_decisions_come_one_by_one_from_any_process_and_count_once(sim, se
     assert await run.approvals() == ()
     assert sim.requests[1].results == ["Refunded.", "Not run: the user declined. Too late."]
     with pytest.raises(SessionError, match="has ended"):
-        await run.decide({no.id: True})
+        await run.decide({no.id: "No."})
+    assert b"Too late" not in await recorded(durable, run)
+    assert await open_store(sqlite).get_settings(("durable", "ann", "order-7")) == [None]
     later = await durable.start("And now?", session=(await run.result()).session)
     assert [(await each.result()).output for each in (later, started)] == ["Later.", "Done."]
 
@@ -108,18 +121,18 @@ async def test_temporal_adds_no_attempts_to_ours(sim, serve):
     with pytest.raises(ProviderError, match="Simulated error 429") as raised:
         await run.result()
     assert (len(sim.requests), raised.value.status, raised.value.cost) == (Agent.max_attempts, 429, 0)
-    assert "Simulated error" not in (await history(durable, run)).to_json()
+    assert b"Simulated error" not in await recorded(durable, run)
 
 
 async def test_long_retry_afters_are_timers_and_count_as_attempts(sim, serve, monkeypatch):
-    monkeypatch.setattr(retries, "MAX_RETRY_AFTER_S", 0.5)
-    durable = await serve(max_attempts=2)
-    busy = Fault.status(429, retry_after_s=1)
-    sim.script = [busy, Call("lookup", {"order": 1}), busy, busy]
+    monkeypatch.setattr(retries, "MAX_RETRY_AFTER_S", 0.01)
+    durable = await serve(max_attempts=3)
+    busy, down = Fault.status(429, retry_after_s=0.02), Fault.status(529)
+    sim.script = [down, busy, Call("lookup", {"order": 1}), down, busy, down, "One attempt too many."]
     run = await durable.start("Go.")
     with pytest.raises(ProviderError):
         await run.result()
-    assert [request.status for request in sim.requests] == [429, 200, 429, 429]
+    assert [request.status for request in sim.requests] == [529, 429, 200, 529, 429, 529]
     assert (await history(durable, run)).to_json().count("EVENT_TYPE_TIMER_FIRED") == 2
 
 
@@ -134,6 +147,43 @@ async def test_a_cancel_ends_the_hold_and_frees_the_session(sim, serve, sqlite):
     await run.cancel()
     assert raised.value.uncertain_cost >= sim.bill > 0 and await open_store(sqlite).holds() == []
     assert (await (await durable.start("Again.", session=run.session_id)).result()).output == "Done."
+
+
+@pytest.mark.parametrize("is_terminated", [False, True])
+async def test_missed_heartbeats_spare_the_call_under_way_and_a_termination_does_not(
+    sim, serve, monkeypatch, is_terminated
+):
+    durable, answer, checks = await serve(), asyncio.Future(), []
+    sim.script = lambda request: "Done." if request.step else answer
+    check = activity._is_only_thought_dead
+
+    async def noted_check():
+        checks.append(await check())
+        return checks[-1]
+
+    monkeypatch.setattr(activity, "_is_only_thought_dead", noted_check)
+    run = await durable.start("Go.", heartbeat_timeout_s=0.5)
+    await until(lambda: sim.requests)
+    if is_terminated:
+        await run._last.terminate()
+        await until(answer.cancelled)
+        with pytest.raises(SymloopError, match="stopped: TerminatedError"):
+            await run.result()
+    else:
+        time.sleep(1)  # As a tool might that blocks the event loop.
+        await until(lambda: checks)
+        answer.set_result(Call("lookup", {"order": 1}))
+        result = await run.result()
+        assert (result.output, result.cost, result.uncertain_cost, len(sim.requests)) == ("Done.", sim.bill, 0, 2)
+
+
+async def test_a_worker_on_another_store_is_named_as_the_cause(make, serve, temporal_address, tmp_path):
+    await serve()
+    elsewhere = open_store(f"sqlite:///{tmp_path}/other.db")
+    durable = await DurableAgent.connect(make(store=elsewhere), temporal_address, task_queue=tmp_path.name)
+    with pytest.raises(SymloopError, match="Check that all workers use it"):
+        await (await durable.start("Go.")).result()
+    await elsewhere.close()
 
 
 @dataclass
@@ -159,6 +209,11 @@ async def test_the_result_is_typed_follows_overrides_and_includes_sub_agents(sim
 async def test_what_cannot_work_is_refused_before_it_starts(make, temporal_address):
     with pytest.raises(ConfigError, match="all workers share"):
         await DurableAgent.connect(make(store="memory"), temporal_address)
+    with pytest.raises(ConfigError, match="needs a name"):
+        await DurableAgent.connect(make(name=""), temporal_address)
+    for variable, message in ("TEMPORAL_NAMESPACE", "namespace 'unknown'"), ("TEMPORAL_PROFILE", "cannot be read"):
+        with patch.dict("os.environ", {variable: "unknown"}), pytest.raises(ConfigError, match=message):
+            await DurableAgent.connect(make(), temporal_address)
     with pytest.raises(SymloopError, match="does not answer"):
         await DurableAgent.connect(make(), f"127.0.0.1:{reserve_port()}")
     durable = await DurableAgent.connect(make(), temporal_address)
@@ -172,7 +227,7 @@ async def test_what_cannot_work_is_refused_before_it_starts(make, temporal_addre
 
 async def advance(agent, leg, prompt=None):
     if prompt:
-        await Locker(agent.setup, leg.job.id).put_prompt(prompt)
+        await Locker(agent.setup, leg.job.id, leg.job.session, None).put_prompt(prompt)
     return await ActivityEnvironment().run(Advancer(agent, None).advance, leg)
 
 
@@ -186,6 +241,26 @@ async def test_a_repeated_leg_pays_for_nothing_however_the_run_ended(sim, make, 
     first = await advance(make(), new_leg(), "Go.")
     assert first.outcome and await advance(make(), new_leg(), "Go.") == await advance(make(), new_leg()) == first
     assert len(sim.requests) == 1
+
+
+async def test_a_repeated_leg_does_not_try_a_failed_run_again(sim, make):
+    sim.script = lambda request: Fault.gateway()
+    for prompt in ("Go.", None):
+        with pytest.raises(ApplicationError, match="ProviderError"):
+            await advance(make(), new_leg(), prompt)
+    assert len(sim.requests) == Agent.max_attempts
+
+
+async def test_a_store_that_fails_after_the_provider_did_brings_none_of_its_text_to_temporal(sim, make, monkeypatch):
+    async def fail(*_):
+        raise StoreError("The disk is full.")
+
+    monkeypatch.setattr(Locker, "put_error", fail)
+    sim.script = [Fault.status(400)]
+    with pytest.raises(ApplicationError, match="disk is full") as raised:
+        await advance(make(), new_leg(), "Go.")
+    assert not raised.value.non_retryable
+    assert "Simulated error" not in "".join(traceback.format_exception(raised.value))
 
 
 async def test_a_repeated_yes_does_not_cover_the_next_call(sim, make):

@@ -1,12 +1,8 @@
-"""Real workers, stopped by signals. Runs in every state share each stop, since starting a worker takes seconds."""
+"""Real workers, stopped by signals. Runs in every state share each stop, since starting a worker is slow."""
 
 import asyncio
 import os
-import signal
-import subprocess
-import sys
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +11,8 @@ from symloop.simulator import Call, Simulator
 from symloop.store import open_store
 from symloop.store.keys import Keys
 from symloop.temporal import DurableAgent
-from tests.integrations.clerk import Clerk
+from tests.children import CHILDREN
+from tests.integrations.clerk import Clerk, run_worker
 from tests.integrations.processes import lines, until
 from tests.kit import assert_each_reads_the_last
 
@@ -39,16 +36,13 @@ class Fleet:
 
     def start_worker(self):
         keys = self.folder / f"keys-{len(self.workers)}"
-        environment = os.environ | self.sim.environ(self.url) | {"FOLDER": self.folder, "SYMLOOP_KEY_DIR": keys}
-        command = [
-            sys.executable,
-            "-c",
-            "import typer, symloop.cli.worker as w; typer.run(w.worker)",
-            f"{Clerk.__module__}:Clerk",
-        ]
-        command += ["--store", self.store, "--address", self.address, "--task-queue", self.folder.name]
-        with (self.folder / "log").open("a") as log:
-            self.workers.append(subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2], stderr=log))
+        environment = (
+            os.environ | self.sim.environ(self.url) | {"FOLDER": str(self.folder), "SYMLOOP_KEY_DIR": str(keys)}
+        )
+        arguments = [f"{Clerk.__module__}:Clerk", "--store", self.store, "--address", self.address]
+        arguments += ["--task-queue", self.folder.name]
+        self.workers.append(CHILDREN.Process(target=run_worker, args=(arguments, environment, self.folder / "log")))
+        self.workers[-1].start()
         return self.workers[-1]
 
     async def start_runs(self, *names, **options):
@@ -76,7 +70,7 @@ async def fleet(store, tmp_path, temporal_address):
         yield fleet
         for worker in fleet.workers:
             worker.kill()
-            worker.wait()
+            worker.join()
     print(*lines(tmp_path / "log"), sep="\n")
     await open_store(fleet.store).close()
 
@@ -85,13 +79,13 @@ async def fleet(store, tmp_path, temporal_address):
 async def test_another_worker_finishes_runs_killed_in_a_model_call_a_tool_and_an_approval(fleet):
     first, budget = fleet.start_worker(), Budget(usd=10)
     names = ("think", "ship", "track", "refund", "refund-under-way")
-    runs = await fleet.start_runs(*names, budget=budget, heartbeat_timeout_s=4)
+    runs = await fleet.start_runs(*names, budget=budget, heartbeat_timeout_s=2)
     (waiting,), (approved,) = [await runs[name].approvals() for name in ("refund", "refund-under-way")]
     await runs["refund-under-way"].decide({approved.id: True})
     await until(lambda: all(map(fleet.times_run, ("ship", "track", "refund-under-way"))))
     await until(lambda: len(fleet.requests["think"]) == 2)
     first.kill()
-    first.wait()
+    first.join()
     fleet.slow.unlink()
     fleet.start_worker()
 
@@ -124,13 +118,13 @@ async def test_a_terminated_worker_finishes_the_step_and_hands_over(fleet):
     first = fleet.start_worker()
     runs = await fleet.start_runs("ship", "think")
     await until(lambda: fleet.times_run("ship") and len(fleet.requests["think"]) == 2)
-    first.send_signal(signal.SIGTERM)
+    first.terminate()
     fleet.start_worker()
     await until(lambda: sum("Serving" in line for line in lines(fleet.folder / "log")) == 2)
     fleet.slow.unlink()
     results = await asyncio.gather(*(run.result() for run in runs.values()))
-    await until(lambda: first.poll() is not None)
-    assert first.returncode == 0
+    await until(lambda: first.exitcode is not None)
+    assert first.exitcode == 0
     assert [(each.output, each.steps, each.uncertain_cost) for each in results] == [("Done.", 3, 0)] * 2
     assert fleet.requests["ship"][-1].results == ["Worked."]
     assert sum(each.cost for each in results) == fleet.sim.bill
