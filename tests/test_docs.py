@@ -15,6 +15,7 @@ from symloop import Agent, Outcome, events
 from symloop.runtime.settings import NAMES
 from symloop.simulator import Simulator
 from tests.children import CHILDREN
+from tests.integrations.temporal import temporal_address  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,7 +40,10 @@ def run_page(page, environment, folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_the_pages_code_runs(page, tmp_path):
+def test_the_pages_code_runs(page, tmp_path, request, monkeypatch):
+    if "from symloop.temporal import" in page.read_text():
+        monkeypatch.setenv("TEMPORAL_ADDRESS", request.getfixturevalue("temporal_address"))
+        monkeypatch.setenv("SYMLOOP_STORE", request.getfixturevalue("postgres_url"))
     sim = Simulator()
     with sim.serve() as url:
         process = CHILDREN.Process(target=run_page, args=(page, os.environ | sim.environ(url), tmp_path))
