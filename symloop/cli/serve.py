@@ -85,4 +85,4 @@ def _one_store(option: str | None, agents: list[Agent]) -> Store:
 
 def _require_extra() -> None:
     if not all(map(find_spec, ("fastapi", "jwt", "prometheus_client", "uvicorn"))):
-        raise ConfigError("The server needs the extra `symloop[server]`. Install symloop with it.")
+        raise ConfigError("The server needs FastAPI and a few other packages. Run `pip install 'symloop[server]'`.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -16,7 +16,7 @@ from symloop import events
 from symloop.cache import Miss
 from symloop.clock import Clock
 from symloop.errors import StoreError
-from symloop.models import find_model
+from symloop.models import Model, find_model
 from symloop.server.ask import usd_text
 from symloop.store import Store
 
@@ -28,18 +28,19 @@ _MISS = "miss:"
 
 
 class Activity:
-    def __init__(self, store: Store, clock: Clock) -> None:
+    def __init__(self, store: Store, clock: Clock, models: Iterable[Model]) -> None:
         self._store, self._clock = store, clock
+        self._models = {model.name: model for model in models}  # They may have prices of their own.
         self._lock = threading.Lock()  # A sub-agent may run on another thread.
         self._unsaved: defaultdict[int, Counter[str]] = defaultdict(Counter)
 
     def add_call(self, call: events.CallFinished) -> None:
-        counts = {"calls": 1}
-        prices = find_model(f"{call.provider}:{call.model}").prices
-        if call.usage and call.charged.pico and prices:
-            plain = replace(call.usage, cache_read_tokens=0, cache_write_tokens=0, cache_write_by_ttl={})
-            without_cache = 0 if call.purpose == "refresh" else prices.cost(plain)
-            counts |= {"cost": call.charged.pico, "saved": without_cache - call.charged.pico}
+        name, counts = f"{call.provider}:{call.model}", {"calls": 1}
+        if call.usage and call.charged.pico:
+            counts["cost"] = call.charged.pico
+            if prices := (self._models.get(name) or find_model(name)).prices:
+                plain = replace(call.usage, cache_read_tokens=0, cache_write_tokens=0, cache_write_by_ttl={})
+                counts["saved"] = (0 if call.purpose == "refresh" else prices.cost(plain)) - prices.cost(call.usage)
         self._add(self._hour(), counts)
 
     def add_miss(self, miss: Miss) -> None:

@@ -45,6 +45,7 @@ class Agents:
 
     def for_ask(self, ask: Ask, tenant: str | None) -> Agent:
         agent = self.named(ask.agent)
+        _check_tools(agent, ask)
         limit = min(agent.max_output_tokens, ask.max_output_tokens or agent.max_output_tokens)
         tools = [(tool.name, tool.description, tool.schema) for tool in ask.tools]
         described = json_bytes([ask.agent, tenant, limit, ask.system, tools])
@@ -59,10 +60,22 @@ class Agents:
         return None if self.named(ask.agent).setup.policy.turns_off else ask.cache
 
 
+def _check_tools(agent: Agent, ask: Ask) -> None:
+    called = {call.name for message in ask.history for call in message.calls}
+    if not (ask.tools or called):
+        return
+    own = [tool for tool in agent.setup.tools if tool is not agent.setup.answer]
+    if not (own or agent.tools):
+        return
+    if ask.tools:
+        raise Problem(400, f"tools: {ask.agent} has tools of its own, and takes none from a client. Leave them out.")
+    # The model trusts what its tools returned, so a client must not write that for it.
+    if called - {tool.name for tool in own if isinstance(tool, ClientTool)}:
+        raise Problem(400, f"messages: {ask.agent} runs its tools on the server. Leave out tool calls and results.")
+
+
 def _copy(agent: Agent, ask: Ask, tenant: str | None, max_output_tokens: int) -> Agent:
     setup, own = agent.setup, agent.instructions
-    if ask.tools and (setup.tools or agent.tools):
-        raise Problem(400, f"tools: {ask.agent} has tools of its own, and takes none from a client. Leave them out.")
     copy = agent.replace(
         model=setup.providers,
         instructions=[*([own] if isinstance(own, str) else own or ()), *ask.system],

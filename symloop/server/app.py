@@ -74,7 +74,6 @@ class _Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope)
-        # These two read a body only from a caller whom they know.
         limit = (
             MAX_PROMPT_BYTES if scope["path"].endswith(("/v1/messages", "/v1/chat/completions")) else MAX_OTHER_BYTES
         )

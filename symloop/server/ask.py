@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
-from symloop.cache import CachePolicy
+from symloop.cache import CachePolicy, Policy
 from symloop.messages import Media, Message, Text, ToolCall, ToolResult, ToolSpec, to_json
 from symloop.money import to_usd
 from symloop.results import Approval, Result
@@ -22,6 +22,11 @@ class Turn(NamedTuple):
 
     results: Sequence[ToolResult] = ()
     blocks: Sequence[Text | Media] = ()
+
+    @property
+    def messages(self) -> list[Message]:
+        """As a session keeps them: the results, and then the rest."""
+        return [Message("user", tuple(part)) for part in self if part]
 
     @property
     def prompt(self) -> list[ToolResult | Text | Media] | None:
@@ -39,6 +44,11 @@ class Ask:
     max_output_tokens: int | None = None
     cache: CachePolicy | None = None
     approvals: Decisions | None = None
+
+    @property
+    def before_prompt(self) -> list[Message]:
+        """The history, with the results of its last calls, so that no call is left open for the server to run."""
+        return [*self.history, *Turn(self.turn.results).messages] if self.history else []
 
 
 class Answer(NamedTuple):
@@ -59,9 +69,15 @@ class Answer(NamedTuple):
             "outcome": result.outcome,
             "session": self.session_id,
             "cost_usd": None if result.cost is None else f"{result.cost:f}",
-            "prompt_caching": {"enabled": result.policy.enabled, "source": result.policy.source},
+            "prompt_caching": describe_policy(result.policy),
             "approvals": describe_approvals(result.approvals),
         }
+
+
+def describe_policy(policy: Policy) -> dict[str, Any]:
+    # Where nobody has chosen, what applies is a new installation's global default.
+    is_default = policy.enabled and policy.source == "agent"
+    return {"enabled": policy.enabled, "source": "global" if is_default else policy.source}
 
 
 def describe_approvals(approvals: Iterable[Approval]) -> list[dict[str, Any]]:
@@ -93,7 +109,7 @@ def split_turn(messages: Iterable[Message]) -> tuple[list[Message], Turn]:
             raise Problem(400, "messages: The first message must be the user's.")
         if not history:
             _check_answers([], turn.results)
-        history += [Message("user", tuple(part)) for part in turn if part]
+        history += turn.messages
         history.append(Message("assistant", tuple(blocks)))
         turn = None
     if turn is None:
@@ -102,7 +118,6 @@ def split_turn(messages: Iterable[Message]) -> tuple[list[Message], Turn]:
 
 
 def _check_answers(calls: Sequence[ToolCall], results: Sequence[ToolResult]) -> None:
-    # Besides being invalid, an unanswered call in a history could ask the server to run one of its own tools.
     asked, answered = sorted(call.id for call in calls), sorted(result.call_id for result in results)
     if asked != answered or len(set(asked)) < len(asked):
         raise Problem(

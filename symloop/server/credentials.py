@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import json
 import os
 import secrets
 import tempfile
@@ -78,9 +79,9 @@ class Credentials:
             try:
                 claims = await self._claims(token)
                 user = User.of(claims["sub"], claims.get(self._provider.tenant_claim))
-            except jwt.PyJWKClientConnectionError as error:
+            except (jwt.PyJWKClientConnectionError, jwt.PyJWKSetError, json.JSONDecodeError) as error:
                 log("warning", "jwks_unreachable", error=str(error))
-                raise Problem(503, "The server cannot reach its identity provider.", retry=True) from error
+                raise Problem(503, "The server cannot get its identity provider's keys.", retry=True) from error
             except (jwt.PyJWTError, ValueError) as error:
                 reason = "has expired" if isinstance(error, jwt.ExpiredSignatureError) else "is not valid here"
                 raise Problem(401, f"The token {reason}. Ask for a new one.") from error

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from symloop.agent import Agent
 from symloop.cache.waits import IDLE_LIMIT_S
 from symloop.clock import Timer
-from symloop.runtime.journal import writing
+from symloop.runtime.journal import working, writing
 from symloop.runtime.sessions import find_session
 from symloop.server.ask import Ask, Turn
 from symloop.server.history import as_records, unseen
+from symloop.server.problems import Problem
 from symloop.session import Compaction, Session
 from symloop.store import SessionKey, Store
 
@@ -30,20 +34,33 @@ class NamedSessions:
         self._store = store
         self._held: dict[SessionKey, _Held] = {}
         """The least recently used first."""
+        self._locks: WeakValueDictionary[SessionKey, asyncio.Lock] = WeakValueDictionary()
 
-    async def open(self, agent: Agent, key: SessionKey, ask: Ask) -> Turn:
-        """Check the request against the session, and return what the session lacks of it."""
-        setup = agent.setup
-        session, may_create = find_session(key.id, key.owner, self._store)
-        create = may_create and bool(ask.turn.blocks or ask.history)
-        async with writing(session, self._store, agent=ask.agent, create=create, wait_s=agent.session_wait_s):
-            if not session.length:
-                session.extend(as_records(ask.history, agent.max_tool_output_chars))
+    @asynccontextmanager
+    async def turn(self, agent: Agent, key: SessionKey, ask: Ask) -> AsyncIterator[Turn]:
+        """Check the request against the session, and give what the session lacks of it."""
+        async with self._locks.setdefault(key, asyncio.Lock()):  # No request may come between a check and its run.
+            session, answer = await self._load(agent, key, ask), agent.setup.answer
             is_compacted = bool(ask.history) and any(isinstance(record, Compaction) for record in session.log)
             stored = await agent.sessions.transcript(session) if is_compacted else session.messages
-            turn = unseen(stored, ask.history, ask.turn, setup.answer.name if setup.answer else None)
-        await self._hold(agent, key)
-        return turn
+            turn = unseen(stored, ask.history, ask.turn, answer.name if answer else None)
+            await self._hold(agent, key)
+            yield turn
+
+    async def _load(self, agent: Agent, key: SessionKey, ask: Ask) -> Session:
+        """The session as the store has it. A new one starts with the client's history."""
+        info = await self._store.session_info(key)
+        if info and info.agent not in ("", ask.agent):  # Or a client could write one agent's tool calls for another.
+            raise Problem(409, f"This session is with {info.agent}. Name that as the model, or use a new X-Session-Id.")
+        session, may_create = find_session(key.id, key.owner, self._store)
+        state = working(session)
+        # Taking the lease costs two commits, so it is left to the run unless there is something to load or to add.
+        has_changed = ((info.uid, info.length) if info else (None, 0)) != (state.uid, session.length)
+        if has_changed or (ask.history and not session.length):
+            async with writing(session, self._store, agent=ask.agent, create=may_create, wait_s=agent.session_wait_s):
+                if not session.length:
+                    session.extend(as_records(ask.before_prompt, agent.max_tool_output_chars))
+        return session
 
     async def adopt(self, unnamed: Session, agent: str) -> Session:
         """Store a conversation that had no id, under a new one."""

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-import logging
+import traceback
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from symloop.errors import ConfigError, PlacementError, ProviderError, SessionError, StoreError
 from symloop.runtime.log import log
+
+Shape = TypeVar("Shape", bound=BaseModel)
 
 
 class Problem(Exception):
@@ -41,8 +45,18 @@ def as_problem(error: Exception) -> Problem:
         case StoreError():
             log("warning", "store_failed", error=str(error))
             return Problem(503, "The server cannot reach its store.", retry=True)
-    logging.getLogger("symloop").error("request_failed", exc_info=error)
+    # Without the error's text, which may quote a prompt.
+    where = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
+    log("warning", "request_failed", error=type(error).__name__, where=where)
     return Problem(500, "The server failed. Its log says why.")
+
+
+def parsed(shape: type[Shape], body: bytes) -> Shape:
+    """Routes read their bodies with this, since FastAPI would read one before it asks who is calling."""
+    try:
+        return shape.model_validate_json(body)
+    except ValidationError as error:
+        raise invalid_fields(error.errors()) from None
 
 
 def invalid_fields(errors: Iterable[Mapping[str, Any]]) -> Problem:

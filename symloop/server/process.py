@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import signal
 import socket
 from collections.abc import Awaitable, Callable
@@ -13,6 +14,29 @@ from symloop.errors import ConfigError
 from symloop.server.service import Service
 
 _BACKLOG = 2048
+_GOODBYE_S = 3
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: FastAPI, drain_s: int) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",  # We enter it ourselves, so that a store that cannot be opened is an ordinary error.
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=75,  # Longer than clients and load balancers keep an idle connection.
+            timeout_graceful_shutdown=drain_s + _GOODBYE_S,
+        )
+        super().__init__(config)
+        self.service: Service = app.state.service
+        self._drain_s = drain_s
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Were uvicorn to stop them, their clients would get a bare 500 and repeat runs whose tools have run.
+        asyncio.get_running_loop().call_later(self._drain_s, self.service.stop_runs)
+        await super().shutdown(sockets)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -30,25 +54,14 @@ async def serve(
     app: FastAPI, listener: socket.socket, drain_s: int, on_ready: Callable[[str], Awaitable[None]]
 ) -> None:
     """Serve until SIGTERM or SIGINT. Runs that outlast `drain_s` are then cancelled."""
-    service: Service = app.state.service
-    config = uvicorn.Config(
-        app,
-        lifespan="off",  # We enter it ourselves, so that a store that cannot be opened is an ordinary error.
-        log_level="warning",
-        access_log=False,
-        server_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=75,  # Longer than clients and load balancers keep an idle connection.
-        timeout_graceful_shutdown=drain_s,
-    )
-    server = uvicorn.Server(config)
+    server = _Server(app, drain_s)
     # Uvicorn raises the signal again when it is done, which would end the process before the holds.
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, server.handle_exit)
     host, port = listener.getsockname()[:2]
     try:
-        async with service.running():
+        async with server.service.running():
             await on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}")
             await server.serve([listener])
     finally:
-        await service.store.close()
+        await server.service.store.close()

@@ -36,7 +36,8 @@ class Service:
     def __init__(self, agents: Sequence[Agent], store: Store, credentials: Credentials) -> None:
         self.store = store
         self.credentials = credentials
-        self.activity = Activity(store, agents[0].clock)
+        models = [provider.model for agent in agents for provider in agent.setup.providers]
+        self.activity = Activity(store, agents[0].clock, models)
         self.metrics = Metrics(self.activity)
         self.agents = Agents(agents, store, self.metrics.observe)
         self.sessions = NamedSessions(store)
@@ -52,11 +53,14 @@ class Service:
             try:
                 yield
             finally:
-                for task in self._running:
-                    if not task.cancelling():
-                        task.cancel()
+                self.stop_runs()
                 await asyncio.gather(*self._running, return_exceptions=True)
                 await self.sessions.release_all()
+
+    def stop_runs(self) -> None:
+        for task in self._running:
+            if not task.cancelling():
+                task.cancel()
 
     def start(self, user: User, session_id: str | None, ask: Ask, on_text: OnText | None) -> asyncio.Task[Answer]:
         """Begin to answer. Cancelling the task ends the run, and shutting down waits until its holds have ended."""
@@ -81,7 +85,8 @@ class Service:
 
         try:
             if session_id is not None:
-                return await run(session_id, await self.sessions.open(agent, SessionKey(user.id, session_id), ask))
+                async with self.sessions.turn(agent, SessionKey(user.id, session_id), ask) as turn:
+                    return await run(session_id, turn)
             unnamed = Unnamed(self._live, self.store, user.id, ask)
             answer = await run(await unnamed.open(agent), Turn(blocks=ask.turn.blocks))
             if answer.result.approvals:  # The decision comes in another request, which needs an id.

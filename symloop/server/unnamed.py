@@ -13,7 +13,7 @@ from cachetools import TTLCache
 
 from symloop.agent import Agent
 from symloop.errors import StoreError
-from symloop.messages import Block, Media, Message, Text, ToolCall, ToolResult
+from symloop.messages import Block, Media, Text, ToolCall, ToolResult
 from symloop.runtime.sessions import GENERATED
 from symloop.server.ask import Answer, Ask
 from symloop.server.history import Digest, as_records
@@ -36,7 +36,7 @@ class Unnamed:
 
     def __init__(self, live: TTLCache[bytes, Session], store: Store, user: str, ask: Ask) -> None:
         self._live, self._store, self._user, self._ask = live, store, user, ask
-        self._new = [Message("user", tuple(part)) for part in ask.turn if part]
+        self._new = ask.turn.messages
         self._digest = Digest(user, ask.agent, ask.system)
         self._last_request = self._digest.add(ask.history[:-1])
         self._last_reply = self._digest.add(ask.history[-1:])
@@ -49,9 +49,8 @@ class Unnamed:
             raise Problem(400, "messages: Tool results need the calls before them, or an X-Session-Id.")
         # Taken out, so that a second request with the same history is a branch with a session of its own.
         session = self._live.pop(self._last_reply, None)
-        missing = [message for message in self._new if message.results]
-        if session is None:
-            session, missing = await self._from_bookmark(), [*ask.history, *missing]
+        missing = ask.before_prompt[len(ask.history) if session else 0 :]
+        session = session or await self._from_bookmark()
         session.extend(as_records(missing, agent.max_tool_output_chars))
         self._start = session.length
         return session

@@ -10,13 +10,13 @@ from base64 import b64decode
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from symloop.cache import CachePolicy
 from symloop.messages import Media, Message, Text, ToolSpec, json_bytes
 from symloop.results import Outcome
 from symloop.server.ask import Answer, Ask, split_turn
-from symloop.server.problems import Problem, invalid_fields
+from symloop.server.problems import Problem, parsed
 
 Json = dict[str, Any]
 Content = str | list[Json] | None
@@ -61,10 +61,7 @@ class Protocol(ABC, Generic[BodyType]):
     """Fields that cannot be honoured, each with the value that asks for nothing."""
 
     def __init__(self, raw: bytes) -> None:
-        try:
-            self.body = self.body_type.model_validate_json(raw)
-        except ValidationError as error:
-            raise invalid_fields(error.errors()) from None
+        self.body = parsed(self.body_type, raw)
         extra = {name: value for name, value in (self.body.model_extra or {}).items() if value is not None}
         self.ignored = sorted(extra.keys() & self.agents_own)
         for name, value in extra.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from symloop.messages import Block, Media, Message, Text, ToolCall, ToolResult, ToolSpec, to_json
 from symloop.results import Outcome
@@ -40,7 +40,7 @@ class Messages(base.Protocol[MessagesBody]):
         {"temperature", "top_p", "top_k", "thinking", "speed", "service_tier", "inference_geo", "metadata"}
         | {"cache_control", "context_management", "diagnostics"}
     )
-    harmless = dict.fromkeys(("stop_sequences", "mcp_servers"), list[object]())
+    harmless: ClassVar[Json] = {"stop_sequences": [], "mcp_servers": []}
     _has_text = False
 
     def ask(self) -> Ask:

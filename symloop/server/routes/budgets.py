@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, ConfigDict
 
 from symloop.budget import Balance, Limit
 from symloop.money import Amount
 from symloop.server.ask import usd_text
-from symloop.server.problems import Problem
+from symloop.server.problems import Problem, parsed
 from symloop.server.routes.access import ADMIN_ONLY, AsUser, TheService
 from symloop.store import HoldInfo
 
@@ -49,7 +49,8 @@ async def budgets(service: TheService, after: str = "", limit: PageSize = 100) -
 
 
 @router.put("/budgets/{name:path}", dependencies=ADMIN_ONLY)
-async def set_limit(name: str, body: NewLimit, service: TheService) -> Json:
+async def set_limit(name: str, request: Request, service: TheService) -> Json:
+    body = parsed(NewLimit, await request.body())
     if not await service.store.limits(name):  # A mistyped name must not look like a lowered limit.
         raise Problem(404, f"There is no budget named {name!r:.100}.")
     return _limit(await service.store.set_limit(name, **body.model_dump(exclude_unset=True)))
@@ -62,7 +63,8 @@ async def holds(service: TheService, uncertain: bool = False, after: str = "", l
 
 
 @router.post("/holds/{hold_id}/reconcile", dependencies=ADMIN_ONLY)
-async def reconcile(hold_id: str, body: Amounts, service: TheService) -> Json:
+async def reconcile(hold_id: str, request: Request, service: TheService) -> Json:
+    body = parsed(Amounts, await request.body())
     return _amount(await service.store.reconcile(hold_id, usd=body.usd, tokens=body.tokens))
 
 

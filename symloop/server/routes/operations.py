@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from importlib.resources import files
 from typing import Any
 
@@ -13,7 +12,6 @@ from symloop.server.activity import Span
 from symloop.server.problems import Problem
 from symloop.server.routes.access import ADMIN_ONLY, TheService, as_scraper
 
-READY_WITHIN_S = 3
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE = {
     file.name: (file.read_bytes(), _MEDIA_TYPES[suffix])
@@ -41,10 +39,7 @@ async def health() -> dict[str, str]:
 
 @router.get("/readyz")
 async def readiness(service: TheService) -> dict[str, str]:
-    try:
-        await asyncio.wait_for(service.store.ping(), READY_WITHIN_S)
-    except TimeoutError:
-        raise Problem(503, "The server's store does not answer.", retry=True) from None
+    await service.store.ping()
     return {"status": "ok"}
 
 

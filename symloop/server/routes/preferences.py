@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, ConfigDict
 
 from symloop.cache import CachePolicy, resolve_policy, strategy_names
-from symloop.runtime.preferences import Preferences, preference_key
+from symloop.runtime.preferences import Preferences
+from symloop.server.ask import describe_policy
+from symloop.server.problems import parsed
 from symloop.server.routes.access import ADMIN_ONLY, AsUser, TheService
 from symloop.server.service import Service
-from symloop.store import SessionInfo, SessionKey, Store
+from symloop.store import SessionInfo, SessionKey
 
 Json = dict[str, Any]
 _UNSET = CachePolicy()
@@ -30,17 +32,12 @@ class Change(BaseModel):
     strategy: str | None = None
     ttl: str | None = None
 
-    async def apply(self, store: Store, *, user: str | None = None, session: str | None = None) -> None:
-        fields = self.model_dump(exclude_unset=True)
-        if fields.get("strategy") == "off" and not self.enabled:  # Kept as a switch, which `enabled` can undo.
-            fields |= {"strategy": None, "enabled": False}
-        CachePolicy(**fields)
 
-        def change(stored: Json | None) -> Json | None:
-            kept = {name: value for name, value in (stored or {}).items() if value != "off" or "enabled" not in fields}
-            return CachePolicy.from_json(kept | fields).to_json() or None
+async def _change(request: Request) -> Json:
+    return parsed(Change, await request.body()).model_dump(exclude_unset=True)
 
-        await store.update_setting(preference_key(user, session), change)
+
+Fields = Annotated[Json, Depends(_change)]
 
 
 @router.get("/settings/prompt-caching", dependencies=ADMIN_ONLY)
@@ -50,8 +47,8 @@ async def global_preference(service: TheService) -> Json:
 
 
 @router.put("/settings/prompt-caching", dependencies=ADMIN_ONLY)
-async def set_global_preference(change: Change, service: TheService) -> Json:
-    await change.apply(service.store)
+async def set_global_preference(fields: Fields, service: TheService) -> Json:
+    await Preferences(service.store).update(fields)
     return await global_preference(service)
 
 
@@ -70,8 +67,8 @@ async def user_settings(user: AsUser, service: TheService) -> Json:
 
 
 @router.put("/user/settings")
-async def set_user_settings(change: Change, user: AsUser, service: TheService) -> Json:
-    await change.apply(service.store, user=user.id)
+async def set_user_settings(user: AsUser, fields: Fields, service: TheService) -> Json:
+    await Preferences(service.store).update(fields, user=user.id)
     return await user_settings(user, service)
 
 
@@ -82,9 +79,9 @@ async def session_preference(session_id: str, user: AsUser, service: TheService)
 
 
 @router.put("/sessions/{session_id}/prompt-caching", response_model=None)
-async def set_session_preference(session_id: str, change: Change, user: AsUser, service: TheService) -> Json | Response:
+async def set_session_preference(session_id: str, user: AsUser, fields: Fields, service: TheService) -> Json | Response:
     if await service.store.session_info(SessionKey(user.id, session_id)):
-        await change.apply(service.store, user=user.id, session=session_id)
+        await Preferences(service.store).update(fields, user=user.id, session=session_id)
     return await session_preference(session_id, user, service)
 
 
@@ -109,10 +106,7 @@ async def _describe(service: Service, info: SessionInfo) -> Json:
 
 
 def _decision(**levels: CachePolicy) -> Json:
-    policy = resolve_policy(**levels)
-    # Where nobody has chosen, what applies is a new installation's global default.
-    is_default = policy.enabled and policy.source == "agent"
-    return {"enabled": policy.enabled, "source": "global" if is_default else policy.source}
+    return describe_policy(resolve_policy(**levels))
 
 
 def _override(level: CachePolicy) -> bool | None:

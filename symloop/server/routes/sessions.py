@@ -11,7 +11,7 @@ from symloop.messages import Media, Text
 from symloop.runtime.sessions import Sessions
 from symloop.server.ask import Ask, describe_approvals, usd_text
 from symloop.server.history import exchanges
-from symloop.server.problems import Problem
+from symloop.server.problems import Problem, parsed
 from symloop.server.protocols.base import CacheOverride
 from symloop.server.relay import while_connected
 from symloop.server.routes.access import AsUser, TheService
@@ -65,7 +65,8 @@ async def delete_session(session_id: str, user: AsUser, service: TheService) -> 
 
 
 @router.post("/{session_id}/approvals")
-async def decide(session_id: str, body: Decisions, request: Request, user: AsUser, service: TheService) -> Json:
+async def decide(session_id: str, request: Request, user: AsUser, service: TheService) -> Json:
+    body = parsed(Decisions, await request.body())
     info = await _find(service.store, user.id, session_id)
     system = (body.system,) if isinstance(body.system, str) else tuple(body.system)
     ask = Ask(info.agent, system, cache=body.cache, approvals=body.decisions)
