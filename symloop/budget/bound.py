@@ -54,10 +54,14 @@ def counted_bound(counted_tokens: int) -> int:
 def worst_case(
     model: Model, prompt_tokens: int, ttls: Collection[str], surcharges: Iterable[str]
 ) -> tuple[Amount, Amount]:
-    """The prompt as a miss at the dearest write that it can cause, and the charge for each token of output."""
+    """The prompt as a miss at the dearest write that it can cause, and the charge for each token of output.
+
+    Output that the request cannot limit goes with the prompt.
+    """
+    extra = model.rules.extra_output_tokens
     if model.prices is None:
-        return Amount(None, prompt_tokens), Amount(None, 1)
+        return Amount(None, prompt_tokens + extra), Amount(None, 1)
     rates = model.prices.rates(prompt_tokens, surcharges)
     implicit = rates.write_at() if model.rules.implicit_writes or not model.rules.slots else 0
     dearest = max(rates.input, rates.read, implicit, *map(rates.write_at, ttls))
-    return Amount(prompt_tokens * dearest, prompt_tokens), Amount(rates.output, 1)
+    return Amount(prompt_tokens * dearest + extra * rates.output, prompt_tokens + extra), Amount(rates.output, 1)

@@ -58,6 +58,7 @@ def find_model(name: str, base_url: str | None = None, prices: Prices | None = N
     listed_prices, context_window = published(platform, model_id, rules, base_url)
     rules = replace(rules, **{"context_window": rules.context_window or context_window, **own_rules})
     prices = prices or own_prices or listed_prices
+    prices = prices and prices.map(lambda rates: rates.with_writes(rules.ttls))
     if prices and rules.dearest_host != 1:
         prices = replace(prices, surcharges={**prices.surcharges, DEAREST_HOST: Fraction(str(rules.dearest_host))})
     return Model(platform, model_id, rules, prices)

@@ -44,11 +44,14 @@ _BY_MODEL = (
     (r"gpt-(\d|chat)", GPT),
 )
 _QUIRKS: tuple[tuple[str, Quirk], ...] = (
-    (r"^openai-chat:gpt-(5\.[56]|6)(-|$)", "no_effort_with_tools"),
+    (r"^openai-chat:gpt-(5\.[456]|6)(-|$)", "no_effort_with_tools"),
+    (r"^openai-chat:gpt-(5\.6|6)(-(?!astra)|$)", "effort_none_with_tools"),  # gpt-6-astra refuses `none`.
     (r"^openai-chat:deepseek-", "echo_reasoning"),
     (r"^openai-chat:(models/|google/)?gemini-", "echo_signature"),
     (rf"^bedrock:.*claude-(3|\w+-4([-.][0-6])?{_END})", "old_bedrock_version"),
 )
+# xAI's output limit counts only visible text, and nothing limits the rest. This is its default for a whole reply.
+_GROK_REASONING_TOKENS = 128_000
 
 
 def rules_for(platform: str, model_id: str, seller: str) -> Rules:
@@ -56,14 +59,16 @@ def rules_for(platform: str, model_id: str, seller: str) -> Rules:
     quirks = {quirk for pattern, quirk in _QUIRKS if re.search(pattern, f"{platform}:{model_id}")}
     if seller in ("openai", "azure"):  # An Azure deployment can have any name.
         quirks.add("openai_fields")
+    if seller in ("x-ai", "openrouter") and re.search(r"grok-(?!.*non-reasoning)", model_id):
+        rules = replace(rules, extra_output_tokens=_GROK_REASONING_TOKENS)
     return _on_platform(replace(rules, quirks=rules.quirks | quirks), platform)
 
 
 def _on_platform(rules: Rules, platform: str) -> Rules:
     is_claude = rules.ttls == CLAUDE.ttls
+    if platform in ("anthropic", "bedrock", "vertex") and not is_claude:  # An ARN or an alias can hide the name.
+        rules = _caching_like(CLAUDE, rules)
     match platform:
-        case "anthropic" if not is_claude:
-            return _caching_like(CLAUDE, rules)
         case "openai" | "openai-chat" if is_claude:  # These protocols cannot carry Claude's markers.
             return _caching_like(Rules(), rules)
         case "openai-chat":
@@ -86,5 +91,5 @@ def _on_platform(rules: Rules, platform: str) -> Rules:
 
 def _caching_like(protocol: Rules, model: Rules) -> Rules:
     """A model behind another maker's protocol keeps only its sizes."""
-    sizes = ("context_window", "max_output_tokens", "overhead_tokens", "image_tokens")
+    sizes = ("context_window", "max_output_tokens", "extra_output_tokens", "overhead_tokens", "image_tokens")
     return replace(protocol, **{name: getattr(model, name) for name in sizes})

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 
 from symloop.money import Dollars, parse_usd, to_pico
 from symloop.usage import Usage
+
+# What providers charge for a write, as a multiple of the input rate.
+_WRITE_FACTORS = {"5m": Fraction(5, 4), "1h": Fraction(2), "30m": Fraction(5, 4), "12h": Fraction(5, 2)}
 
 
 def pico_per_token(usd_per_million: Decimal) -> int:
@@ -31,6 +34,11 @@ class Rates:
         if ttl is None:
             return next(iter(self.write.values()), self.input)
         return self.write[ttl] if ttl in self.write else max((self.input, *self.write.values()))
+
+    def with_writes(self, ttls: Iterable[str]) -> Rates:
+        """With the usual premium for each of these TTLs that has no rate: an unstated write is not a free one."""
+        usual = {ttl: math.ceil(self.input * _WRITE_FACTORS[ttl]) for ttl in ttls if ttl in _WRITE_FACTORS}
+        return replace(self, write=usual | dict(self.write))
 
     def times(self, factor: Fraction) -> Rates:
         write = {ttl: math.ceil(rate * factor) for ttl, rate in self.write.items()}
@@ -77,9 +85,9 @@ class Prices:
                 rates = rates.times(self.surcharges[name])
         return rates
 
-    def times(self, factor: Fraction) -> Prices:
-        tiers = tuple((above, rates.times(factor)) for above, rates in self.tiers)
-        return replace(self, base=self.base.times(factor), tiers=tiers)
+    def map(self, change: Callable[[Rates], Rates]) -> Prices:
+        """These prices, with the rates of every tier changed."""
+        return replace(self, base=change(self.base), tiers=tuple((above, change(rates)) for above, rates in self.tiers))
 
     def cost(self, usage: Usage) -> int:
         """Picodollars for one model call. Writes whose TTL is not stated cost the default one's rate."""

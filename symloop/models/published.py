@@ -14,8 +14,6 @@ from symloop.money import to_pico
 
 _SELLERS = {"openai-chat": "openai", "bedrock": "aws", "vertex": "google"}
 _SURCHARGES = {"anthropic": {"speed:fast": Fraction(2), "inference_geo:us": Fraction(11, 10)}}
-# Writes that the data can lack, as multiples of the input rate.
-_WRITE_FACTORS = {"5m": Fraction(5, 4), "1h": Fraction(2), "30m": Fraction(5, 4), "12h": Fraction(5, 2)}
 # Endpoints that keep data in one region. Bedrock says so in the model's id, which the data prices.
 _REGIONAL = r"https://([\w-]+\.api\.openai\.com|[\w-]+-aiplatform\.googleapis\.com|aiplatform\.\w+\.rep\.)"
 _REGIONAL_FACTOR = Fraction(11, 10)
@@ -33,6 +31,8 @@ def seller_at(base_url: str | None) -> str:
 
 def published(platform: str, model_id: str, rules: Rules, base_url: str | None) -> tuple[Prices | None, int | None]:
     """The model's prices and context window, where they are known."""
+    if platform == "openrouter" and model_id.endswith(":free"):
+        return Prices(Rates(0, 0, 0)), getattr(_listing(platform, model_id, ""), "context_window", None)
     info = _listing(platform, model_id, seller_at(base_url))
     if info is None:
         return None, None
@@ -50,7 +50,9 @@ def published(platform: str, model_id: str, rules: Rules, base_url: str | None) 
         to_pico(listed.web_searches_kcount or Decimal(0)) // 1000,
         _SURCHARGES.get(platform, {}) | _variants(info, moment),
     )
-    return prices.times(_REGIONAL_FACTOR) if re.match(_REGIONAL, base_url or "") else prices, info.context_window
+    if re.match(_REGIONAL, base_url or ""):
+        prices = prices.map(lambda rates: rates.times(_REGIONAL_FACTOR))
+    return prices, info.context_window
 
 
 def _listing(platform: str, model_id: str, seller: str) -> Any:
@@ -58,11 +60,13 @@ def _listing(platform: str, model_id: str, seller: str) -> Any:
 
     if not seller and model_id.startswith("gpt-oss"):
         return None  # Open weights cost what their host asks.
+    model_id = model_id.replace("claude-mythos-", "claude-fable-")  # One model at one price, and only Fable is listed.
     places = [(seller or _SELLERS.get(platform, platform), model_id)]
     if platform == "openrouter":
         # These suffixes only choose among hosts. A model too new for OpenRouter's list costs what its maker asks.
         routed = re.sub(r":(nitro|floor|exacto)$", "", model_id)
         maker, _, own_id = routed.partition("/")
+        own_id = own_id.replace(".", "-") if maker == "anthropic" else own_id
         places = [(platform, routed), *([(maker, own_id)] if maker in ("openai", "anthropic") else [])]
     for seller_id, name in places:
         try:
@@ -91,7 +95,7 @@ def _rates(listed: Any, prompt_tokens: int, rules: Rules) -> Rates:
     writes = {"5m": listed.cache_write_mtok, "30m": listed.cache_write_mtok, "1h": listed.cache_write_1h_mtok}
     # A provider that manages its own cache can still charge for writing to it.
     ttls = rules.ttls or [ttl for ttl in ("5m", "1h") if rate(writes[ttl]) > plain]
-    write = {ttl: rate(writes.get(ttl), int(plain * _WRITE_FACTORS[ttl])) for ttl in ttls}
+    write = {ttl: rate(writes[ttl]) for ttl in ttls if writes.get(ttl) is not None}
     return Rates(plain, rate(listed.output_mtok), rate(listed.cache_read_mtok, plain), write)
 
 

@@ -9,12 +9,20 @@ from typing import Literal
 BlockKind = Literal["tool", "instructions", "user", "text", "thinking", "tool_use", "tool_result", "other"]
 """`user` is any part of a user's message, `text` is the assistant's, and `other` is a block that we do not know."""
 
-Quirk = Literal["openai_fields", "no_effort_with_tools", "echo_reasoning", "echo_signature", "old_bedrock_version"]
+Quirk = Literal[
+    "openai_fields",
+    "no_effort_with_tools",
+    "effort_none_with_tools",
+    "echo_reasoning",
+    "echo_signature",
+    "old_bedrock_version",
+]
 """Where a server departs from the common form of its protocol.
 
 - `openai_fields`: it takes OpenAI's own fields, such as `store` and `max_completion_tokens`, which other servers refuse
   or ignore.
 - `no_effort_with_tools`: on Chat Completions it refuses a reasoning effort beside tools.
+- `effort_none_with_tools`: it refuses its own default effort there too, so it must be told `none`.
 - `echo_reasoning`, `echo_signature`: a tool call must come back with `reasoning_content`, or with a thought signature.
 - `old_bedrock_version`: Bedrock serves it only under the API version of 2023.
 """
@@ -49,6 +57,8 @@ class Rules:
     """Whether a request can ask for no output."""
     context_window: int | None = None
     max_output_tokens: int | None = None
+    extra_output_tokens: int = 0
+    """Held beyond the output limit, where the provider leaves reasoning out of that limit."""
     overhead_tokens: int = 256
     """At most what the provider adds to any prompt."""
     tool_overhead_tokens: int = 1024

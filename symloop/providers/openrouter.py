@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from symloop.errors import ConfigError
+from symloop.messages import ToolResult
 from symloop.models import Model
 from symloop.models.catalog import DEAREST_HOST
 from symloop.providers.openai import OpenAIChat
@@ -44,11 +46,30 @@ class OpenRouterWire(ChatWire):
         options = dict(briefing.options)
         if self._takes_cache_control and options.get("cache_control"):
             self.own_automatic = ttl_of(options.pop("cache_control"))
+        if self._takes_cache_control:  # `can_mark` says which results.
+            model = replace(model, rules=replace(model.rules, markable=model.rules.markable | {"tool_result"}))
         super().__init__(model, replace(briefing, options=options))
+
+    def can_mark(self, results: Sequence[ToolResult]) -> bool:
+        """OpenRouter takes a marker on Claude's tool results, but does not document it.
+
+        So it is kept for a turn whose calls and results are more than the top-level marker looks back over.
+        """
+        is_needed = not self._takes_cache_control or 2 * len(results) >= self.model.rules.lookback
+        return is_needed and super().can_mark(results)
+
+    def read_thinking(self, options: dict[str, Any]) -> None:
+        thinking = nested(options, "thinking")
+        budget = thinking.get("budget_tokens")
+        asked = {"max_tokens": budget} if budget else {"enabled": thinking.get("type") != "disabled"}
+        options["reasoning"] = asked | nested(options, "reasoning")
+        del options["thinking"]
 
     def read_options(self, options: dict[str, Any], briefing: Briefing) -> None:
         if "effort" in options:
-            options["reasoning"] = {**nested(options, "reasoning"), "effort": options.pop("effort")}
+            effort, reasoning = options.pop("effort"), nested(options, "reasoning")
+            # OpenRouter takes a budget or an effort, and refuses both.
+            options["reasoning"] = reasoning if "max_tokens" in reasoning else {**reasoning, "effort": effort}
         reasoning = nested(options, "reasoning")
         effort = reasoning.get("effort", options.get("reasoning_effort", "none"))
         if self._takes_cache_control and (effort != "none" or reasoning.get("max_tokens") or reasoning.get("enabled")):

@@ -69,6 +69,12 @@ async def test_bedrock_serves_older_models_under_the_older_version(sim):
     assert [request.body["anthropic_version"] for request in sim.requests] == ["bedrock-2023-05-31", "2026-10-21"]
 
 
+async def test_a_claude_behind_an_arn_is_cached(sim):
+    agent = agent_over(sim, "bedrock", "arn:aws:bedrock:us-east-1:123456789012:application-inference-profile/a1b2")
+    await agent.run("Hi")
+    assert (await agent.run("Hello")).usage.cache_read_tokens > 0
+
+
 async def test_bedrock_has_no_top_level_marker(sim):
     with pytest.raises(ConfigError, match="ladder"):
         await agent_over(sim, "bedrock", cache="automatic").run("Hi")

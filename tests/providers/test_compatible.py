@@ -83,6 +83,16 @@ async def test_a_price_of_zero_is_a_price_and_none_is_not(sim):
         await agent_over(sim, "openai-chat", "qwen3").run("Hi", budget=Budget(usd=1))
 
 
+async def test_the_hold_covers_reasoning_that_xai_leaves_out_of_the_output_limit():
+    reply = completion(content="Hi") | {"usage": {"prompt_tokens": 50, "completion_tokens": 5, "total_tokens": 40_055}}
+    client, bodies = answering(reply)
+    model = OpenAIChat("grok-4.3", client.with_options(base_url="https://api.x.ai/v1"))
+    agent = agent_with(model, max_output_tokens=100)
+    assert (await agent.run("Hi", budget=Budget(usd="0.05"))).outcome == "budget_exhausted"
+    assert not bodies
+    assert 0.05 < (await agent.run("Hi", budget=Budget(usd="0.50"))).cost < 0.5
+
+
 async def test_only_what_every_server_knows_is_sent(sim):
     await agent_over(sim, "openai-chat", "qwen3", instructions=["One.", "Two."], tools=[], cache_namespace="t").run(
         "Hi"

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from base64 import b64encode
+from decimal import Decimal
 
 import anthropic
 import pytest
@@ -165,6 +166,17 @@ async def test_each_request_reads_what_the_last_one_cached(sim, protocol, cache)
     await agent.run("Again", session=result.session)
     assert_each_reads_the_last(sim.requests)
     assert all(request.input_tokens - request.read_tokens - request.write_tokens < 10 for request in sim.requests)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "ttl", "usd"),
+    [("anthropic", "5m", "2.5"), ("bedrock", "1h", "4"), ("openai", "30m", "2.5"), ("openai", "12h", "5")],
+)
+async def test_a_write_whose_ttl_the_reply_leaves_out_is_priced_at_the_one_asked_for(sim, protocol, ttl, usd):
+    claude = {"input_tokens": 0, "cache_creation_input_tokens": 1000}
+    gpt = {"input_tokens": 1000, "input_tokens_details": {"cache_write_tokens": 1000}}
+    sim.script = Reply("Hi", usage={"output_tokens": 0} | (gpt if protocol == "openai" else claude))
+    assert (await agent_over(sim, protocol, cache=f"ladder:{ttl}").run("Hi")).cost == Decimal(usd) / 1000
 
 
 async def test_runs_that_start_together_write_the_prefix_once(sim, protocol):

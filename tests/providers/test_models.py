@@ -2,7 +2,7 @@
 
 import pytest
 
-from symloop import Usage
+from symloop import Prices, Usage
 from symloop.budget.bound import worst_case
 from symloop.models import find_model
 from symloop.providers import OpenAIChat
@@ -49,3 +49,30 @@ def test_a_write_price_applies_to_a_cache_that_takes_no_markers():
 )
 def test_a_model_offers_only_the_markers_that_its_protocol_can_carry(name, ttls):
     assert find_model(name).rules.ttls == ttls
+
+
+@pytest.mark.parametrize(
+    ("name", "usd_per_million"),
+    [
+        ("anthropic:claude-mythos-5", 10),
+        ("vertex:claude-mythos-5-1", 10),
+        ("openrouter:anthropic/claude-fable-5.2", 8),
+        ("openrouter:minimax/minimax-m2:free", 0),
+    ],
+)
+def test_a_model_that_the_price_list_has_under_another_name_is_priced(name, usd_per_million):
+    assert find_model(name).prices.base.input == usd_per_million * 10**6
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "usd_per_million"),
+    [
+        ("anthropic:claude-opus-9", None, {"5m": 5, "1h": 8}),
+        ("anthropic:claude-opus-9", {"1h": 7}, {"5m": 5, "1h": 7}),
+        ("openai:gpt-9", None, {"30m": 5, "12h": 10}),
+        ("openai-chat:qwen3", None, {}),
+    ],
+)
+def test_a_write_that_the_user_did_not_price_has_the_usual_premium(name, given, usd_per_million):
+    writes = find_model(name, None, Prices.per_million(input=4, output=20, cache_write=given)).prices.base.write
+    assert [(ttl, rate / 10**6) for ttl, rate in writes.items()] == list(usd_per_million.items())

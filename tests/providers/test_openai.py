@@ -152,6 +152,27 @@ async def test_effort_is_put_in_each_protocols_words(sim, protocol):
     assert (body.get("reasoning_effort") or (body.get("reasoning") or body["output_config"])["effort"]) == "low"
 
 
+@on_both
+@pytest.mark.parametrize(("kind", "is_off"), [("adaptive", False), ("disabled", True)])
+async def test_claudes_thinking_option_does_not_stop_a_gpt(sim, protocol, kind, is_off):
+    assert (await agent_over(sim, protocol, options={"thinking": {"type": kind}}).run("Hi")).outcome == "done"
+    assert (b'effort":"none"' in sim.requests[0].raw) == is_off
+
+
+@pytest.mark.parametrize(
+    ("model_id", "settings", "effort"),
+    [
+        ("gpt-5.6-sol", {}, "none"),
+        ("gpt-6-luna", {}, "none"),
+        ("gpt-6-luna", {"tools": []}, None),
+        ("gpt-5.5", {}, None),
+    ],
+)
+async def test_chat_turns_reasoning_off_only_where_tools_would_be_refused(sim, model_id, settings, effort):
+    await agent_over(sim, "openai-chat", model_id, **settings).run("Hi")
+    assert sim.requests[0].body.get("reasoning_effort") == effort
+
+
 async def test_a_dearer_tier_is_held_and_billed_at_its_price_and_a_cheaper_one_is_only_billed(sim):
     async def priced(tier):
         sim.clock.advance(10**6)

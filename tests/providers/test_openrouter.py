@@ -37,6 +37,33 @@ async def test_a_conversation_stays_with_the_host_that_has_its_cache(model_id):
     assert b"private-name" not in sim.requests[0].raw
 
 
+@pytest.mark.parametrize("calls", [1, 9, 10, 25])
+async def test_a_tool_loop_costs_what_it_costs_at_anthropic(calls):
+    def script(request):
+        orders = range(request.step * calls, (request.step + 1) * calls)
+        return Reply(calls=[Call("lookup", {"order": order}) for order in orders]) if request.step < 5 else "Done."
+
+    direct, routed = Simulator(script, VirtualClock()), Simulator(script, VirtualClock())
+    await agent_over(direct, "anthropic").run("Hi")
+    await agent_over(routed, "openrouter").run("Hi")
+    assert routed.bill == pytest.approx(direct.bill, rel=Decimal("0.01"))
+    results = [message for message in routed.requests[-1].body["messages"] if message["role"] == "tool"]
+    assert ("cache_control" in repr(results)) == (calls >= 10)
+
+
+@pytest.mark.parametrize(
+    ("options", "reasoning"),
+    [
+        ({"thinking": {"type": "adaptive"}, "effort": "low"}, {"enabled": True, "effort": "low"}),
+        ({"thinking": {"type": "enabled", "budget_tokens": 2000}, "effort": "low"}, {"max_tokens": 2000}),
+        ({"thinking": {"type": "disabled"}}, {"enabled": False}),
+    ],
+)
+async def test_claudes_thinking_option_is_put_in_openrouters_words(sim, options, reasoning):
+    await agent_over(sim, "openrouter", options=options).run("Hi")
+    assert (sim.requests[0].body["reasoning"], sim.requests[0].body.get("thinking")) == (reasoning, None)
+
+
 async def test_a_raw_top_level_marker_is_respected(sim):
     await agent_over(sim, "openrouter", options={"cache_control": {"type": "ephemeral", "ttl": "1h"}}).run("Hi")
     assert sim.requests[0].automatic == "1h"

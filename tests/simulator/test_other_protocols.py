@@ -172,6 +172,7 @@ async def test_a_chat_stream_has_usage_only_when_asked(sim):
     ("fields", "message"),
     [
         ({"tools": [FUNCTION], "reasoning_effort": "low"}, "Function tools with reasoning_effort"),
+        ({"tools": [FUNCTION], "model": "gpt-5.6-sol"}, "Function tools with reasoning_effort"),
         ({"max_tokens": 10}, "max_completion_tokens"),
         ({"prompt_cache_options": {"ttl": "12h"}}, "Supported values are: 30m"),
         ({"prompt_cache_options": {"prewarm": True}}, "Unknown parameter"),

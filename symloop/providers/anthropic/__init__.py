@@ -9,6 +9,7 @@ from symloop.providers.anthropic.replies import MessageAssembler, read_message
 from symloop.providers.anthropic.requests import MessagesWire
 from symloop.providers.base import Progress, Request
 from symloop.providers.sdk import Assembler, SdkProvider
+from symloop.providers.unstated import with_stated_ttl
 from symloop.providers.wire import Briefing, Wire
 
 
@@ -37,4 +38,4 @@ class Anthropic(SdkProvider):
         return MessageAssembler(progress)
 
     def read_reply(self, response: Any, request: Request) -> Reply:
-        return read_message(response, self.model.platform)
+        return with_stated_ttl(read_message(response, self.model.platform), request, "1h")

@@ -11,6 +11,7 @@ from symloop.providers.openai.chat_requests import ChatWire
 from symloop.providers.openai.responses_replies import ResponseAssembler, read_response
 from symloop.providers.openai.responses_requests import ResponsesWire
 from symloop.providers.sdk import Assembler, SdkProvider
+from symloop.providers.unstated import with_stated_ttl
 from symloop.providers.wire import Briefing, Wire
 
 
@@ -43,7 +44,7 @@ class OpenAI(_OnOpenAISdk):
         return ResponseAssembler(progress)
 
     def read_reply(self, response: Any, request: Request) -> Reply:
-        return read_response(response, self.platform, request.body)
+        return with_stated_ttl(read_response(response, self.platform, request.body), request, "12h")
 
 
 class OpenAIChat(_OnOpenAISdk):

@@ -27,6 +27,8 @@ class ChatWire(OpenAIWire):
             raise ConfigError(
                 f'{self.model.name} takes no effort beside tools. Use the Responses API: "openai:{self.model.id}".'
             )
+        if briefing.tools and "effort_none_with_tools" in self.model.rules.quirks:
+            options["reasoning_effort"] = "none"
         if self.is_openai:
             options.setdefault("store", False)
         if self.model.rules.slots:
@@ -43,13 +45,15 @@ class ChatWire(OpenAIWire):
     def results(self, results: Sequence[ToolResult]) -> list[Piece]:
         """A tool message holds only text, so images and PDFs follow in a message of their own."""
         pieces, attached = [], list[Text | Media]()
+        can_mark = self.can_mark(results)
         for result in results:
             call_id = self.call_id(result.call_id)
             texts = [part for part in result.content if isinstance(part, Text)]
             if media := [part for part in result.content if isinstance(part, Media)]:
                 texts.append(Text("The files of this result follow in the next user message."))
                 attached += [Text(f"The files of the result of {call_id}:"), *media]
-            pieces.append(self.result({"role": "tool", "tool_call_id": call_id}, "content", texts, result.is_error))
+            fields = {"role": "tool", "tool_call_id": call_id}
+            pieces.append(self.result(fields, "content", texts, is_error=result.is_error, can_mark=can_mark))
         return pieces + self.said("tool_result", "user", attached)
 
     def assistant(self, message: Message, *, is_replayed: bool) -> list[Piece]:

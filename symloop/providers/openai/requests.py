@@ -18,6 +18,7 @@ from symloop.providers.wire import (
     checked_options,
     digests,
     members,
+    nested,
     portable_id,
     unpriced,
 )
@@ -50,6 +51,8 @@ class OpenAIWire(Wire):
         super().__init__(model)
         self.is_openai = "openai_fields" in model.rules.quirks
         self.options = options = checked_options(briefing.options, {*_REFUSED, *self.refused})
+        if "thinking" in options:
+            self.read_thinking(options)
         self.read_options(options, briefing)
         self._hold_for_tier(options)
         self.settings = digests(options, _BREAK_THE_CACHE)
@@ -85,6 +88,13 @@ class OpenAIWire(Wire):
 
     @abstractmethod
     def closing_fields(self, finish: Finish) -> dict[str, Any]: ...
+
+    def read_thinking(self, options: dict[str, Any]) -> None:
+        """OpenAI has no such field, and its models reason as their effort says. Other servers have one of their own."""
+        if self.is_openai:
+            if nested(options, "thinking").get("type") == "disabled":
+                options.setdefault("effort", "none")
+            del options["thinking"]
 
     def instructions_role(self) -> str:
         return "system"
@@ -123,11 +133,16 @@ class OpenAIWire(Wire):
             pieces.append(Piece(kind, b"," if number == 1 else b"", start + data + end, mark_at, media))
         return pieces
 
-    def result(self, fields: dict[str, Any], name: str, parts: Sequence[Text | Media], is_error: bool) -> Piece:
+    def can_mark(self, results: Sequence[ToolResult]) -> bool:
+        return "tool_result" in self.model.rules.markable
+
+    def result(
+        self, fields: dict[str, Any], name: str, parts: Sequence[Text | Media], *, is_error: bool, can_mark: bool
+    ) -> Piece:
         """A tool's result, under `name`. These protocols have no flag for an error, so the text says it."""
         text = "\n".join(part.text for part in parts if isinstance(part, Text))
         media = [part for part in parts if isinstance(part, Media)]
-        if not media and "tool_result" not in self.model.rules.markable:
+        if not media and not can_mark:
             return Piece("tool_result", b",", json_bytes({**fields, name: "Error: " * is_error + text}))
         content = [self.part(part) for part in [Text("Error:")] * is_error + list(parts or [Text("")])]
         return Piece("tool_result", b",", json_bytes({**fields, name: content}), len(b"}]}"), media)

@@ -43,7 +43,8 @@ class ResponsesWire(OpenAIWire):
                 {"type": "function_call_output", "call_id": self.call_id(result.call_id)},
                 "output",
                 result.content,
-                result.is_error,
+                is_error=result.is_error,
+                can_mark=self.can_mark(results),
             )
             for result in results
         ]

@@ -39,8 +39,8 @@ def check_openai_settings(body: Json, model_id: str) -> None:
     require(body.get("stream") or not body.get("stream_options"), "'stream_options' is only allowed with 'stream'.")
     if "max_tokens" in body and re.match(r"gpt-[5-9]|o\d", model_id):
         raise Rejection("'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.")
-    effort = body.get("reasoning_effort")
-    if body.get("tools") and effort not in (None, "none") and re.match(r"gpt-(5\.[5-9]|[6-9])", model_id):
+    effort = body.get("reasoning_effort") or ("medium" if re.match(r"gpt-(5\.6|6)(-|$)", model_id) else None)
+    if body.get("tools") and effort not in (None, "none") and re.match(r"gpt-(5\.[4-9]|[6-9])", model_id):
         raise Rejection(
             f"Function tools with reasoning_effort are not supported for {model_id} in /v1/chat/completions."
         )
