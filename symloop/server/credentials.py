@@ -9,6 +9,7 @@ import os
 import secrets
 import tempfile
 import time
+from base64 import urlsafe_b64encode
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ MIN_SECRET_CHARS = 32
 OUR_NAME = "symloop"
 
 # Never HMAC: a published key would then be a secret that everyone knows.
-_PUBLIC_KEY_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+_PUBLIC_KEY_ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 _REQUIRED_CLAIMS = ["exp", "iss", "aud", "sub"]
 
 
@@ -66,7 +67,7 @@ class Credentials:
             ADMIN_KEY_VARIABLE if _from_environment(ADMIN_KEY_VARIABLE) else str(Keys().folder / "admin-key")
         )
         self._provider = provider or IdentityProvider("", OUR_NAME, OUR_NAME)
-        self._keys = _key_client(provider) if provider else _token_secret()
+        self._keys = _key_client(provider) if provider else _token_key()
         # Checking a signature takes longer than the rest of a request. A withdrawn key lasts only this much longer.
         self._verified: TTLCache[str, tuple[User, float]] = TTLCache(maxsize=4096, ttl=60)
 
@@ -89,17 +90,13 @@ class Credentials:
         return user
 
     async def _claims(self, token: str) -> dict[str, Any]:
-        if isinstance(self._keys, str):
-            key, algorithm = self._keys, "HS256"
-        else:
-            published = await asyncio.to_thread(self._keys.get_signing_key_from_jwt, token)
-            key, algorithm = published.key, published.algorithm_name
-            if algorithm not in _PUBLIC_KEY_ALGORITHMS:
-                raise jwt.InvalidAlgorithmError(algorithm)
+        key, algorithms = self._keys, ["HS256"]
+        if isinstance(key, jwt.PyJWKClient):
+            key, algorithms = await asyncio.to_thread(key.get_signing_key_from_jwt, token), _PUBLIC_KEY_ALGORITHMS
         return jwt.decode(
             token,
             key,
-            [algorithm],
+            algorithms,
             issuer=self._provider.issuer,
             audience=self._provider.audience,
             options={"require": _REQUIRED_CLAIMS, "verify_iat": False},  # The issuer's clock may be ahead of ours.
@@ -109,7 +106,7 @@ class Credentials:
 def issue_token(subject: str, *, tenant: str | None = None, days: float = 30) -> str:
     User.of(subject, tenant)
     claims = {"iss": OUR_NAME, "aud": OUR_NAME, "sub": subject, "exp": int(time.time() + days * 86400)}
-    return jwt.encode(claims | ({} if tenant is None else {"tenant": tenant}), _token_secret(), "HS256")
+    return jwt.encode(claims | ({} if tenant is None else {"tenant": tenant}), _token_key(), "HS256")
 
 
 def _key_client(provider: IdentityProvider) -> jwt.PyJWKClient:
@@ -121,14 +118,14 @@ def _key_client(provider: IdentityProvider) -> jwt.PyJWKClient:
     return jwt.PyJWKClient(provider.jwks_url, timeout=5)
 
 
-def _token_secret() -> str:
+def _token_key() -> jwt.PyJWK:
     secret = _secret(TOKEN_SECRET_VARIABLE, "token-secret")
     if len(secret) < MIN_SECRET_CHARS:
         raise ConfigError(
             f"The token secret has {len(secret)} characters, and needs {MIN_SECRET_CHARS}. "
             f"Set {TOKEN_SECRET_VARIABLE} to the output of `openssl rand -hex 32`."
         )
-    return secret
+    return jwt.PyJWK({"kty": "oct", "k": urlsafe_b64encode(secret.encode()).decode()}, "HS256")
 
 
 def _from_environment(variable: str) -> str:

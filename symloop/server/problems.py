@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -25,7 +26,7 @@ class Problem(Exception):
     def headers(self) -> dict[str, str]:
         headers = {"x-should-retry": "true" if self.retry else "false"}  # Both SDKs obey this.
         if self.retry and self.retry_after_s is not None:
-            headers["retry-after"] = f"{self.retry_after_s:.0f}"
+            headers["retry-after"] = str(math.ceil(self.retry_after_s))
         if self.status == 401:
             headers["www-authenticate"] = "Bearer"
         return headers
