@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from symloop.messages import Reply
@@ -11,11 +11,17 @@ from symloop.models import Model
 from symloop.providers.wire import Briefing, Wire
 from symloop.usage import Usage
 
+Chunk = bytes | bytearray | memoryview
+
 
 class Request(NamedTuple):
-    body: bytes
+    chunks: Sequence[Chunk]
     headers: Mapping[str, str]
     streamed: bool
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(self.chunks)
 
 
 class Progress(Protocol):

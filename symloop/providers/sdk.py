@@ -21,6 +21,7 @@ from symloop.models import Prices, find_model
 from symloop.models.catalog import checked_prices
 from symloop.providers.base import Account, Progress, Provider, Request
 from symloop.providers.failures import classify
+from symloop.providers.upload import unlogged, upload
 from symloop.providers.wire import Briefing, Wire
 
 NO_CONVERSE = (
@@ -190,7 +191,7 @@ class SdkProvider(Provider):
             return None
         fields = {name: value for name, value in json.loads(request.body).items() if name in self.counted_fields}
         try:
-            count = await self._whole(self.count_path, request._replace(body=json_bytes(fields)))
+            count = await self._whole(self.count_path, request._replace(chunks=[json_bytes(fields)]))
             return int(count.get("input_tokens") or count["inputTokens"])  # The second is Bedrock's.
         except Exception:
             return None  # Not every server counts, and the looser bound still holds.
@@ -213,9 +214,23 @@ class SdkProvider(Provider):
         return response
 
     async def _post(self, path: str, request: Request, **reading: Any) -> Any:
+        with unlogged():
+            return await self._post_once(path, request, reading)
+
+    async def _post_once(self, path: str, request: Request, reading: Mapping[str, Any]) -> Any:
         # Never the SDK's retries, also on the user's client: each attempt needs a hold of its own.
-        options = {"max_retries": 0, "headers": request.headers}
+        options, client = {"max_retries": 0, "headers": request.headers}, self.client
+        if self._own_client is None:
+            content, length = upload(request)
+            options["headers"] = {**request.headers, **length}
+            return await client.post(_url(client.base_url, path), content=content, options=options, **reading)
         # These clients move the model into the URL or add fields, so they need a dict.
         edits_body = re.search("Bedrock|Vertex|Azure", self.client_classes)
         payload = {"body": json.loads(request.body)} if edits_body else {"content": request.body}
-        return await self.client.post(path, **payload, options=options, **reading)
+        return await client.post(path, **payload, options=options, **reading)
+
+
+@functools.lru_cache(maxsize=64)
+def _url(base_url: Any, path: str) -> str:
+    """Left to the SDK, this join would be a twentieth of each request's CPU."""
+    return str(base_url.copy_with(raw_path=base_url.raw_path + path[1:].encode()))

@@ -46,7 +46,8 @@ class Finish(NamedTuple):
     streamed: bool
     automatic: str | None
     """The TTL of the top-level marker, if there is one."""
-    marker_ttls: Sequence[str]
+    is_placed: bool
+    """Whether the markers, even if there are none, are all that should be cached."""
     conversation: str
     """Stable for a session and free of users' text, for providers that route by it."""
     tenant: str | None

@@ -19,6 +19,7 @@ from symloop.session import Epoch, Record
 
 # Above this the SDKs refuse to wait for a whole reply, since idle connections get dropped.
 MAX_UNSTREAMED_TOKENS = 21_333
+MAX_SUMMARY_TOKENS = 8000
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,15 +57,16 @@ class Draft:
     def tail(self, output_tokens: int) -> bytes:
         last = self.prompt.ends[-1].last_sent
         assert last is not None
-        ttls = [marker.ttl or "" for marker in self.plan.markers]
-        finish = Finish(last, output_tokens, self.streamed, self.plan.automatic, ttls, self.conversation, self.tenant)
+        plan = self.plan
+        is_placed = bool(plan.markers or (self.policy.enabled and self.provider.model.rules.slots))
+        finish = Finish(last, output_tokens, self.streamed, plan.automatic, is_placed, self.conversation, self.tenant)
         return self.prompt.wire.tail(finish)
 
     def sha256(self, output_tokens: int) -> str:
         return self.body.sha256(self.tail(output_tokens))
 
     def request(self, output_tokens: int) -> Request:
-        return Request(self.body.join(self.tail(output_tokens)), self.prompt.wire.headers, self.streamed)
+        return Request([*self.body.chunks, self.tail(output_tokens)], self.prompt.wire.headers, self.streamed)
 
 
 def draft(run: Run, order: Order) -> Draft:
@@ -93,7 +95,7 @@ def draft(run: Run, order: Order) -> Draft:
     for notice in (*notices, *plan.notices):
         if run.allows(("notice", notice.code), 1):
             run.emit(events.CacheNotice(run.id, notice.code, notice.message))
-    output_tokens = (wire.refresh_output_tokens or 0) if order.purpose == "refresh" else output_limit(run, wire)
+    output_tokens = output_limit(run, wire, order.purpose)
     is_watched = run.consumer is not None and order.purpose in ("step", "closing")
     namespace = run.settings.cache_namespace
     return Draft(
@@ -115,9 +117,12 @@ def current_prompt(run: Run) -> tuple[Prompt, Epoch | None]:
     """The conversation's prompt for the provider in use, and the epoch that sending it would start."""
     head, session, state = run.toolbox.head(run.providers[0]), run.session, run.journal.working
     epoch, model, new_epoch = session.epoch, head.wire.model.name, None
-    if epoch is None or (epoch.model, epoch.prefix) != (model, head.prefix):
+    # A fallback with the same model is another account, which can read neither its cache nor its reasoning.
+    twins = [provider for provider in run.setup.providers if provider.model.name == model]
+    prefix = head.prefix + "+" * twins.index(run.providers[0])
+    if epoch is None or (epoch.model, epoch.prefix) != (model, prefix):
         instructions_tokens = head.ends[0].guess_tokens - head.tools_tokens
-        epoch = new_epoch = Epoch(model, head.prefix, len(session.messages), head.tools_tokens, instructions_tokens)
+        epoch = new_epoch = Epoch(model, prefix, len(session.messages), head.tools_tokens, instructions_tokens)
     if not state.prompt or state.prompt.wire is not head.wire or state.prompt.stale_messages != epoch.stale_messages:
         state.prompt = head.branch(epoch.stale_messages)
     return state.prompt, new_epoch
@@ -128,9 +133,14 @@ def policy_for(run: Run, provider: Provider) -> tuple[Policy, Sequence[Notice]]:
     return run.policy.for_model(provider.model, lenient=provider is not run.setup.providers[0])
 
 
-def output_limit(run: Run, wire: Wire) -> int:
-    limit = run.settings.max_output_tokens
-    limit = min(limit, wire.model.rules.max_output_tokens or limit)
+def output_limit(run: Run, wire: Wire, purpose: events.Purpose = "step") -> int:
+    if purpose == "refresh":
+        return wire.refresh_output_tokens or 0
+    limit, rules = run.settings.max_output_tokens, wire.model.rules
+    if purpose == "summary":  # A limit that suits short answers would cut every summary off.
+        room = rules.context_window // 8 if rules.context_window else MAX_SUMMARY_TOKENS
+        limit = max(limit, min(room, MAX_SUMMARY_TOKENS))
+    limit = min(limit, rules.max_output_tokens or limit)
     if limit < wire.min_output_tokens:
         raise ConfigError(f"max_output_tokens={limit} is too low. These options need {wire.min_output_tokens} or more.")
     return limit

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import copy
 import hashlib
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from symloop.budget.bound import block_sizes
 from symloop.cache import Markers, Outline
 from symloop.messages import Message, Thinking, json_bytes
+from symloop.providers.base import Chunk
 from symloop.providers.wire import Piece, Wire
+from symloop.runtime.rope import Rope
 
 
 class End(NamedTuple):
@@ -37,16 +40,13 @@ class _Checkpoint(NamedTuple):
 class Body(NamedTuple):
     """A request body that lacks only its tail."""
 
-    pieces: list[bytes]
+    chunks: list[Chunk]
     state: hashlib._Hash
 
     def sha256(self, tail: bytes) -> str:
         state = self.state.copy()
         state.update(tail)
         return state.hexdigest()
-
-    def join(self, tail: bytes) -> bytes:
-        return b"".join([*self.pieces, tail])
 
 
 class Prompt:
@@ -56,7 +56,9 @@ class Prompt:
         self.wire = wire
         self.stale_messages = 0
         self.outline = Outline(wire.model, wire.settings)
-        self._pieces: list[bytes] = []
+        self._bytes = Rope()
+        self._starts = array("Q", [0])
+        """Where each block starts, and where the last one ends."""
         self._mark_at = bytearray()
         self._checkpoints: list[_Checkpoint] = []
         rules, options = wire.model.rules, json_bytes(wire.options)
@@ -66,6 +68,7 @@ class Prompt:
             overhead += rules.tool_overhead_tokens
         after_tools = self._add(End(None, None, 0, b"", 0, overhead, 0), tools)
         self.ends = [self._add(after_tools, wire.head[len(tools) :])]
+        self._bytes.seal()
         self.tools_tokens = after_tools.guess_tokens
         self.prefix = self.ends[0].digest.hex()
         """Identifies the tools and instructions."""
@@ -75,7 +78,7 @@ class Prompt:
         other = copy.copy(self)
         other.stale_messages = stale_messages
         other.outline, other.ends, other._checkpoints = self.outline.copy(), self.ends.copy(), []
-        other._pieces, other._mark_at = self._pieces.copy(), self._mark_at.copy()
+        other._bytes, other._starts, other._mark_at = self._bytes.copy(), self._starts[:], self._mark_at.copy()
         return other
 
     def fingerprint(self, messages: int) -> str:
@@ -95,13 +98,20 @@ class Prompt:
             self._add_message(note, stale=False)
 
     def body(self, markers: Markers) -> Body:
-        pieces = self._pieces.copy()
-        for marker in markers:
-            piece, at = pieces[marker.index], -self._mark_at[marker.index]
-            pieces[marker.index] = piece[:at] + self.wire.marker(marker.ttl or "") + piece[at:]
-        return Body(pieces, self._hash(pieces, markers))
+        return Body(self._chunks(0, len(self._mark_at), markers), self._hash(markers))
 
-    def _hash(self, pieces: list[bytes], markers: Markers) -> hashlib._Hash:
+    def _chunks(self, first: int, stop: int, markers: Markers) -> list[Chunk]:
+        """The bytes of a range of blocks, with their markers."""
+        chunks: list[Chunk] = []
+        done = self._starts[first]
+        for index, ttl in markers:
+            if first <= index < stop:
+                cut = self._starts[index + 1] - self._mark_at[index]
+                chunks += (*self._bytes.chunks(done, cut), self.wire.marker(ttl or ""))
+                done = cut
+        return chunks + self._bytes.chunks(done, self._starts[stop])
+
+    def _hash(self, markers: Markers) -> hashlib._Hash:
         """SHA-256 of the exact bytes, resumed from just before the first marker that came or went."""
 
         def before(block: int) -> Markers:
@@ -109,13 +119,13 @@ class Prompt:
 
         valid = [point for point in self._checkpoints if point.markers == before(point.block)]
         done, _, state = valid[-1] if valid else (0, (), hashlib.sha256())
-        stops = [*(marker.index for marker in markers), len(pieces)]
+        stops = [*(marker.index for marker in markers), len(self._mark_at)]
         self._checkpoints = [point for point in valid if point.block in stops]
         for stop in stops:
             if stop > done:
                 state = state.copy()
-                for piece in pieces[done:stop]:
-                    state.update(piece)
+                for chunk in self._chunks(done, stop, markers):
+                    state.update(chunk)
                 self._checkpoints.append(_Checkpoint(done := stop, before(stop), state))
         return state
 
@@ -139,7 +149,8 @@ class Prompt:
             else:
                 own = hashlib.sha256(piece.data).digest()[:16]
                 self.outline.add(piece.kind, guess, digest, bool(piece.mark_at), piece.label, own=own)
-            self._pieces.append(data)
+            self._bytes.append(data)
+            self._starts.append(len(self._bytes))
             self._mark_at.append(piece.mark_at)
             last_sent, blocks = message, blocks + 1
             guess_tokens, bound_tokens = guess_tokens + guess, bound_tokens + bound
@@ -148,6 +159,7 @@ class Prompt:
 
     def _rewind(self, messages: int) -> None:
         blocks = self.ends[messages].blocks
-        del self.ends[messages + 1 :], self._pieces[blocks:], self._mark_at[blocks:]
+        del self.ends[messages + 1 :], self._starts[blocks + 1 :], self._mark_at[blocks:]
+        self._bytes.truncate(self._starts[-1])
         self.outline.truncate(blocks)
         self._checkpoints = [point for point in self._checkpoints if point.block <= blocks]

@@ -99,3 +99,10 @@ async def test_another_servers_odd_ids_and_blank_text_are_made_acceptable(sim, p
 
 async def test_a_model_with_no_key_is_passed_over(sim):
     assert (await agent_with(["anthropic:claude-sonnet-5-6", provider_on(sim, "openai")]).run("Hi")).outcome == "done"
+
+
+async def test_the_same_model_on_another_account_gets_none_of_the_firsts_reasoning(sim):
+    sim.script = [THINKS_AND_CALLS, Fault.status(503), "Done."]
+    twins = [provider_on(sim, "openai"), provider_on(sim, "openai")]
+    await agent_with(twins, clock=sim.clock, max_attempts=1).run("Go")
+    assert [b'encrypted_content":' in request.raw for request in sim.requests] == [False, True, False]

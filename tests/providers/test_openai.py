@@ -238,3 +238,12 @@ async def test_a_final_error_inside_http_200_is_not_retried(code, form):
     with pytest.raises(ProviderError) as raised:
         await ask(agent_with(OpenAI("gpt-6.2-sol", client)), "Hi", streamed=form != "whole")
     assert (raised.value.kind, len(bodies)) == (code, 1)
+
+
+async def test_a_strategy_that_marks_nothing_pays_for_no_implicit_write(sim, protocol):
+    class Nothing:
+        def place(self, layout, held):
+            return ()
+
+    await agent_over(sim, protocol, cache=Nothing()).run("Hi")
+    assert sim.requests[0].write_tokens == 0

@@ -28,7 +28,7 @@ async def decoded_streams(shared_data, protocol, kind):
     assert len(listed) == len(list((folder / protocol).glob("*.sse"))) > 5
     for entry in listed:
         body, deltas = (folder / entry["file"]).read_bytes(), Deltas()
-        reply = await kind(entry["model"], answering(body)[0]).send(Request(b"{}", {}, True), deltas)
+        reply = await kind(entry["model"], answering(body)[0]).send(Request([b"{}"], {}, True), deltas)
         assert (reply.stop, len(reply.message.calls)) == (Stop.TOOL_USE, entry["tool_calls"]), entry["file"]
         assert isinstance(reply.message.blocks[0], Thinking) == entry["thinking"], entry["file"]
         assert "".join(deltas.texts) == reply.message.text
@@ -97,7 +97,8 @@ def test_the_bound_covers_every_recorded_request_on_every_wire(shared_data, kind
             briefing, messages = neutral(request["body"])
             prompt = Prompt(kind(request["body"]["model"]).wire(briefing))
             prompt.follow(messages, len(messages))
-            json.loads(prompt.body(()).join(prompt.wire.tail(Finish(messages[-1], 16, False, None, (), "c", None))))
+            tail = prompt.wire.tail(Finish(messages[-1], 16, False, None, False, "c", None))
+            json.loads(b"".join([*prompt.body(()).chunks, tail]))
             real, bound = parse(request["usage"]).input_tokens, prompt.ends[-1].bound_tokens
             cold.append(bound / real)
             # A request that extends the last is held at the size reported for that one, plus a bound on the rest.

@@ -44,7 +44,7 @@ class OpenAI(_OnOpenAISdk):
         return ResponseAssembler(progress)
 
     def read_reply(self, response: Any, request: Request) -> Reply:
-        return with_stated_ttl(read_response(response, self.platform, request.body), request, "12h")
+        return with_stated_ttl(read_response(response, self.platform, request), request, "12h")
 
 
 class OpenAIChat(_OnOpenAISdk):
@@ -60,4 +60,4 @@ class OpenAIChat(_OnOpenAISdk):
         return CompletionAssembler(progress)
 
     def read_reply(self, response: Any, request: Request) -> Reply:
-        return read_completion(response, self.platform, request.body)
+        return read_completion(response, self.platform, request)

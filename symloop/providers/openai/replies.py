@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from symloop.messages import Block, Message, Reply, Stop, ToolCall, clean, json_bytes, to_json
+from symloop.providers.base import Request
 from symloop.usage import Usage
 
 # An id this long is random. A shorter one may be a counter that starts again with each reply.
@@ -26,21 +27,21 @@ def reply_of(
     stop: Stop,
     parse_usage: Callable[[object], Usage],
     platform: str,
-    request_body: bytes,
+    request: Request,
 ) -> Reply:
     usage = parse_usage(response["usage"]) if response.get("usage") else None
     if usage and (tier := response.get("service_tier")) not in (None, "default"):
         usage = replace(usage, surcharges=(f"service_tier:{tier}",))
-    blocks = _with_distinct_ids(blocks, request_body)
+    blocks = _with_distinct_ids(blocks, request)
     return Reply(Message("assistant", blocks, platform, usage.output_tokens if usage else 0), stop, usage)
 
 
-def _with_distinct_ids(blocks: Iterable[Block], request_body: bytes) -> tuple[Block, ...]:
+def _with_distinct_ids(blocks: Iterable[Block], request: Request) -> tuple[Block, ...]:
     """Some servers leave a call's id out, or repeat it. Results, approvals and other providers all need it unique."""
     distinct, seen = [], {""}
     for block in blocks:
         if isinstance(block, ToolCall):
-            if block.id in seen or (len(block.id) < _RANDOM_ID_CHARS and json_bytes(block.id) in request_body):
+            if block.id in seen or (len(block.id) < _RANDOM_ID_CHARS and json_bytes(block.id) in request.body):
                 block = replace(block, id=os.urandom(5).hex()[:9])  # The one length that Mistral accepts.
             seen.add(block.id)
         distinct.append(block)

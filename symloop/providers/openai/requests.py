@@ -117,7 +117,7 @@ class OpenAIWire(Wire):
         """The provider's own marker would write all that follows ours, so beside them it is off unless asked for."""
         if finish.automatic:
             return {"prompt_cache_options": {"mode": "implicit", "ttl": finish.automatic}}
-        return {"prompt_cache_options": {"mode": "explicit"}} if finish.marker_ttls else {}
+        return {"prompt_cache_options": {"mode": "explicit"}} if finish.is_placed else {}
 
     def said(self, kind: BlockKind, role: str, parts: Sequence[Any]) -> list[Piece]:
         """A message, with a piece for each part. Where nothing is marked, text is a string, which all servers take."""
