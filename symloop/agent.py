@@ -17,11 +17,11 @@ from symloop.runtime.blocking import run_blocking
 from symloop.runtime.inputs import UserPrompt
 from symloop.runtime.lifecycle import Start, execute, held_open
 from symloop.runtime.openings import Decisions
-from symloop.runtime.run import Consumer, Run
+from symloop.runtime.run import Run
 from symloop.runtime.sessions import Sessions, find_session
 from symloop.runtime.settings import NAMES, Budgets, CacheChoice, Settings, snapshot
 from symloop.runtime.setup import Setup
-from symloop.runtime.streaming import stream_of
+from symloop.runtime.streaming import Consumer, stream_of
 from symloop.runtime.subagents import delegate_to
 from symloop.session import Session
 from symloop.tools import FunctionTool, Tool, tool
@@ -47,6 +47,14 @@ class Agent(Settings):
         if unknown := settings.keys() - {*NAMES, "on_usage"}:
             raise ConfigError(f"An agent has no setting {min(unknown)!r}. The settings are: {', '.join(NAMES)}.")
         vars(self).update(settings)
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if taken := next((name for name in _declared_tools(cls) if hasattr(Agent, name)), None):
+            raise ConfigError(f'The tool method {taken} hides part of Agent. Rename it, and use @tool(name="{taken}").')
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_setup"}
 
     # The loop. Override any of these: paying happens below them, so no override can skip a settlement.
 
@@ -95,6 +103,9 @@ class Agent(Settings):
         answer = run.setup.answer
         if not (answer.is_attempted(message) if answer else not message.calls):
             return None
+        if answer and answer.is_premature(message, run.session.unanswered_results):
+            run.session.append(Message.note("Another call of that turn did not succeed. Give your answer again."))
+            return None
         try:
             run.output = answer.read(message) if answer else message.text
         except ToolError as error:
@@ -113,13 +124,13 @@ class Agent(Settings):
     async def run(
         self, prompt: UserPrompt, *, session: Session | str | None = None, **options: Unpack[RunOptions]
     ) -> Result:
-        return await self._execute(Start(prompt, session, **options))
+        return await self._execute(Start.of(prompt, session, options))
 
     async def resume(
         self, session: Session | str, *, approvals: Decisions | None = None, **options: Unpack[RunOptions]
     ) -> Result:
         """Go on without a prompt. `approvals` maps an approval's id to True, False, or a reason for saying no."""
-        return await self._execute(Start(None, session, approvals=approvals, **options))
+        return await self._execute(Start.of(None, session, options, approvals))
 
     def stream(
         self,
@@ -130,7 +141,7 @@ class Agent(Settings):
         **options: Unpack[RunOptions],
     ) -> AsyncGenerator[Event]:
         """Yield the run's events, the last being `RunFinished`. Without a prompt it resumes the session."""
-        return stream_of(functools.partial(self._execute, Start(prompt, session, approvals=approvals, **options)))
+        return stream_of(functools.partial(self._execute, Start.of(prompt, session, options, approvals)))
 
     def run_sync(
         self, prompt: UserPrompt, *, session: Session | str | None = None, **options: Unpack[RunOptions]
@@ -146,7 +157,7 @@ class Agent(Settings):
         self, session: Session | str | None = None, *, user: str | None = None
     ) -> AbstractAsyncContextManager[Session]:
         """Hold a session open, so that its cache can be kept alive between turns and during approvals."""
-        return held_open(find_session(session, user, self.setup.store)[0])
+        return held_open(find_session(session, user, self.setup.store)[0], self.setup)
 
     @property
     def sessions(self) -> Sessions:
@@ -168,7 +179,6 @@ class Agent(Settings):
         """A copy with some settings changed. It shares what this agent has learned."""
         vars(self).setdefault("_learned", {})
         other = copy.copy(self)
-        vars(other).pop("_setup", None)
         Agent.__init__(other, **settings)
         return other
 
@@ -190,18 +200,14 @@ class Agent(Settings):
         return await execute(self.setup, self.loop, self.on_usage, start, consumer)
 
 
+def _declared_tools(cls: type[Agent]) -> dict[str, FunctionTool]:
+    members = (member for base in reversed(cls.__mro__) for member in vars(base).items())
+    return {name: value for name, value in members if isinstance(value, FunctionTool)}
+
+
 def _tool_methods(agent: Agent) -> list[Tool]:
     """The agent's `@tool` methods. A plain method that overrides one stays a tool."""
-    declared = {
-        name: value
-        for cls in reversed(type(agent).__mro__)
-        for name, value in vars(cls).items()
-        if isinstance(value, FunctionTool)
-    }
-    if taken := [name for name in declared if hasattr(Agent, name)]:
-        raise ConfigError(
-            f'The tool method {taken[0]} hides part of Agent. Rename it, and use @tool(name="{taken[0]}").'
-        )
+    declared = _declared_tools(type(agent))
     current = {name: getattr(agent, name) for name in declared}
     return [
         value if isinstance(value, Tool) else declared[name].with_function(value)

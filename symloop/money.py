@@ -67,5 +67,10 @@ class Amount(NamedTuple):
         pico = None if self.pico is None or other.pico is None else self.pico + other.pico * times
         return Amount(pico, self.tokens + other.tokens * times)
 
+    def less(self, other: Amount) -> Amount:
+        """The difference, but not below zero in either unit."""
+        pico, tokens = self.plus(other, -1)
+        return Amount(pico and max(0, pico), max(0, tokens))
+
 
 NOTHING = Amount()

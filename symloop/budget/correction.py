@@ -43,3 +43,8 @@ class Correction(NamedTuple):
             max(0, 2 * excess_output),
             MARGIN * billed_pico / expected_pico if billed_pico > expected_pico > 0 else 1.0,
         )
+
+
+def correction_key(model: str) -> tuple[str, ...]:
+    """Where a store keeps the model's correction."""
+    return ("correction", model)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from symloop.budget import Balance, Limit
+from symloop.budget.correction import correction_key
 from symloop.cli.common import (
     JsonOption,
     LimitOption,
@@ -98,6 +99,20 @@ async def show(
         note(f"There are no budgets in {place_of(opened)}.")
     if has_more:
         note("There are more. Name a budget or a --user, or raise --limit.")
+
+
+@app.command("reset-estimate")
+@blocking
+async def reset_estimate(
+    model: Annotated[str, typer.Argument(metavar="PROVIDER:ID", help="As the ledger names it.")],
+    store: StoreOption = None,
+) -> None:
+    """Stop enlarging a model's holds for a past bill that was above its hold."""
+    opened, key = await existing_store(store), correction_key(model)
+    if await opened.get_settings(key) == [None]:
+        raise ConfigError(f"The holds of {model!r} are not enlarged in {place_of(opened)}.")
+    await opened.update_setting(key, lambda _: None)
+    say("Reset. A process that is running keeps its larger holds until it restarts.")
 
 
 def _print_limit(limit: Limit, store: Store, as_json: bool) -> None:

@@ -33,12 +33,26 @@ def admit_budgets(run: Run, given: Sequence[Budget]) -> None:
         if is_one_pot and _homes.setdefault(budget, run.store) is not run.store:
             raise ConfigError(f"{budget!r} is in use on another store, and would be spent once on each. Use one store.")
     run.pots()  # A per-user budget with no user fails here, before the session changes.
-    claims = _claims_of(run)
-    if run.budgets or key_of(run.session) in claims:
-        # Only a session's last run can be resumed, so each claim replaces the one before.
-        run.claim = _Claim(given)
-        run.store.forget_with(run.claim, run=run.id, session=None if run.parent else run.scope.session)
-        claims[key_of(run.session)] = run.claim
+    if run.budgets or key_of(run.session) in _claims_of(run):
+        _claim(run, given)
+        if (root := run.lineage()[-1]).claim is None:  # It keeps its sub-agents' per-session pots.
+            _claim(root, ())
+
+
+def delegated(session: str) -> str:
+    """The scope of sub-agents' own per-session budgets, which the top agent's spending must not use up."""
+    return f"{session}-delegated"
+
+
+def drop_claim(store: Store, key: SessionKey) -> None:
+    _claims.get(store, {}).pop(key, None)
+
+
+def _claim(run: Run, given: Sequence[Budget]) -> None:
+    # Only a session's last run can be resumed, so each claim replaces the one before.
+    _claims_of(run)[key_of(run.session)] = run.claim = _Claim(given)
+    run.store.forget_with(run.claim, run=run.id, session=None if run.parent else run.scope.session)
+    run.store.forget_with(run.claim, session=None if run.parent else delegated(run.scope.session))
 
 
 def _claims_of(run: Run) -> dict[SessionKey, _Claim]:

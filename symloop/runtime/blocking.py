@@ -33,8 +33,13 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     started, ended = Future[asyncio.Task[T]](), Future[asyncio.Task[T]]()
 
     def start() -> None:
-        started.set_result(loop.create_task(work))
-        started.result().add_done_callback(ended.set_result)
+        started.set_result(task := loop.create_task(work))
+        task.add_done_callback(ended.set_result)
+        if caller and caller.is_abandoned:
+            task.cancel()
+        elif caller and loop is caller.run.loop:
+            caller.blocking.add(task)
+            task.add_done_callback(caller.blocking.discard)
 
     loop.call_soon_threadsafe(start)
     try:

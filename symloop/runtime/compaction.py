@@ -24,10 +24,11 @@ INSTRUCTION = (
 PREFACE = "The earlier part of this conversation was replaced by this summary of it:\n\n"
 
 
-async def compact_if_full(run: Run) -> None:
+async def compact_if_full(run: Run, *, is_overfull: bool = False) -> bool:
+    """Whether it made room. `is_overfull` is the provider's word, which beats our estimate."""
     session = run.session
-    if session.last_step is None or not _is_worth_compacting(run, covered := session.last_step.messages):
-        return
+    if session.last_step is None or not _is_worth_compacting(run, covered := session.last_step.messages, is_overfull):
+        return False
 
     def keep(reply: Reply) -> list[Record]:
         # Anything short of a whole summary would lose the history's content for good.
@@ -42,16 +43,15 @@ async def compact_if_full(run: Run) -> None:
         if isinstance(session.log[-1], Compaction):
             run.journal.working.prompt = None
             session.drop_before(session.length - 1)
-            return
+            return True
         run.has_given_up_compacting = not run.allows("failed summary", MAX_FAILED_SUMMARIES)
+    return False
 
 
-def _is_worth_compacting(run: Run, covered: int) -> bool:
+def _is_worth_compacting(run: Run, covered: int, is_overfull: bool) -> bool:
     prompt, _ = current_prompt(run)
     window, limit = prompt.wire.model.rules.context_window, run.settings.compact_at_tokens
-    if limit is None:
-        if window is None:
-            return False
+    if limit is None and window:
         limit = int(FULL_AT_FRACTION * max(window - output_limit(run, prompt.wire), window // 2))
     prompt.follow(run.session.messages, len(run.session.messages))
     head, end = prompt.ends[0], prompt.ends[-1]
@@ -60,4 +60,6 @@ def _is_worth_compacting(run: Run, covered: int) -> bool:
     tokens = min(reported, since.bound_tokens) + 2 * (end.guess_tokens - since.guess_tokens)
     # Where the head or the newest turn is what fills the window, a summary would cost money and free nothing.
     freed = prompt.ends[covered].guess_tokens - head.guess_tokens
-    return tokens >= limit and freed >= limit // 10
+    if is_overfull:
+        return freed >= end.guess_tokens // 2
+    return limit is not None and tokens >= limit and freed >= limit // 10

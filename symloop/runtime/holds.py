@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from symloop.budget import Ask, Exhausted, Hold
 from symloop.budget.bound import counted_bound, worst_case
-from symloop.budget.correction import Correction
+from symloop.budget.correction import Correction, correction_key
 from symloop.errors import ConfigError
 from symloop.money import NOTHING, Amount
 from symloop.providers import Provider
@@ -85,23 +85,28 @@ class Quote:
         _remember(self._draft.provider, learned)
         if self._run.store.durable:
             await self._run.store.update_setting(
-                _correction_key(self._draft.provider), lambda stored: list(learned.merged(Correction(*stored or ())))
+                correction_key(self._model.name), lambda stored: list(learned.merged(Correction(*stored or ())))
             )
 
     async def _ask(self, min_output_tokens: int) -> Hold:
         run, draft = self._run, self._draft
         tokens = self._reported + self._correction.tokens(self._estimated)
         prompt, per_output_token = self._worst_case(tokens)
+        fixed = prompt.plus(per_output_token, self._correction.extra_output_tokens).plus(self._allowance)
+        keep_free = NOTHING
+        if draft.order.keeps_room and run.budgets:
+            unlikely = self._unlikely_part(fixed.plus(per_output_token, min_output_tokens))
+            keep_free = self._next_call(tokens).less(unlikely)
         ask = Ask(
             id=os.urandom(12).hex(),
             pots=run.pots(),
             model=self._model.name,
             purpose=draft.order.purpose,
-            fixed=prompt.plus(per_output_token, self._correction.extra_output_tokens).plus(self._allowance),
+            fixed=fixed,
             per_output_token=per_output_token,
             max_output_tokens=draft.max_output_tokens,
             min_output_tokens=min_output_tokens,
-            keep_free=self._next_call(tokens) if draft.order.keeps_room and run.budgets else NOTHING,
+            keep_free=keep_free,
             request_hash=draft.sha256,
             wait=draft.order.purpose != "refresh",
         )
@@ -110,13 +115,23 @@ class Quote:
         run.journal.mark_saved(unsaved)
         return hold
 
+    def _unlikely_part(self, worst: Amount) -> Amount:
+        """What a step will probably give back of its hold. A closing answer is best effort, so it counts on that."""
+        last, plan = self._run.session.last_step, self._draft.plan
+        is_cold = bool(plan.ttls) and not plan.entries
+        if self._draft.order.purpose != "step" or is_cold or not (self._reported and last and last.usage):
+            return NOTHING
+        added, _ = self._worst_case(self._estimated)
+        return worst.less(Amount(last.pico, last.usage.total_tokens).plus(added).plus(self._allowance))
+
     def _next_call(self, tokens: int) -> Amount:
         """Room for an answer, supposing that the next turn adds as much as the last."""
         ends, draft = self._draft.prompt.ends, self._draft
         before = ends[max(0, len(ends) - 3)]
         growth = ends[-1].bound_tokens - before.bound_tokens if ends[-1].documents == before.documents else 0
         prompt, per_output_token = self._worst_case(tokens + growth + ANSWER_TOKENS // 4)
-        output_tokens = min(self._run.settings.max_output_tokens, draft.prompt.wire.min_output_tokens + ANSWER_TOKENS)
+        answer_tokens = min(ANSWER_TOKENS, ANSWER_TOKENS // 4 + tokens // 8)  # Little was found, little is said.
+        output_tokens = min(self._run.settings.max_output_tokens, draft.prompt.wire.min_output_tokens + answer_tokens)
         return prompt.plus(per_output_token, output_tokens).plus(self._allowance)
 
     def _worst_case(self, tokens: int) -> tuple[Amount, Amount]:
@@ -137,7 +152,7 @@ class Quote:
 async def load_corrections(run: Run) -> None:
     """Take over what other processes have learned."""
     if run.store.durable:
-        stored = await run.store.get_settings(*map(_correction_key, run.providers))
+        stored = await run.store.get_settings(*(correction_key(provider.model.name) for provider in run.providers))
         for provider, correction in zip(run.providers, stored, strict=True):
             if correction:
                 _remember(provider, Correction(*correction))
@@ -146,7 +161,3 @@ async def load_corrections(run: Run) -> None:
 def _remember(provider: Provider, correction: Correction) -> None:
     known = _corrections.setdefault(provider.account, {})
     known[provider.model.name] = correction.merged(known.get(provider.model.name, _UNCORRECTED))
-
-
-def _correction_key(provider: Provider) -> tuple[str, ...]:
-    return ("correction", provider.model.name)

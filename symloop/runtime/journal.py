@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from symloop.cache import Planner
 from symloop.errors import SessionError
+from symloop.runtime.streaming import Consumer
 from symloop.session import Compaction, Session, Step, decode, encode
 from symloop.store import Append, Lease, SessionKey, Store
 
@@ -32,6 +33,8 @@ class Working:
     saved: int = 0
     holders: int = 0
     keep_alive: KeepAlive | None = None
+    consumer: Consumer | None = None
+    """Of the latest run, if it was streamed."""
     last_in_line: Future[None] | None = None
 
 

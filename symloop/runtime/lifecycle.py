@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from symloop import events
@@ -15,16 +16,18 @@ from symloop.errors import ConfigError, PlacementError, ProviderError, SessionEr
 from symloop.money import NOTHING
 from symloop.results import Outcome, Result
 from symloop.runtime import learning, openings
-from symloop.runtime.admission import admit_budgets
+from symloop.runtime.admission import admit_budgets, delegated
 from symloop.runtime.holds import load_corrections
 from symloop.runtime.inputs import Parts, UserPrompt, read_parts
 from symloop.runtime.journal import Journal, working, writing
 from symloop.runtime.keep_alive import KeepAlive
 from symloop.runtime.preferences import Preferences
-from symloop.runtime.run import CALLER, Consumer, Run
+from symloop.runtime.run import CALLER, Caller, Run
 from symloop.runtime.sessions import find_session
 from symloop.runtime.settings import Budgets, CacheChoice, budgets_in
 from symloop.runtime.setup import Observer, Setup, Toolbox
+from symloop.runtime.streaming import Consumer
+from symloop.runtime.tool_calls import answer_unstarted_calls
 from symloop.session import RunBegan, Session, Withdrawn
 from symloop.store import Store, open_store
 
@@ -47,20 +50,34 @@ class Start:
     run_id: str | None = None
     """Made by a caller that may ask twice. If that run has begun, it goes on as if it had never been interrupted."""
 
+    @classmethod
+    def of(
+        cls,
+        prompt: UserPrompt | None,
+        session: Session | str | None,
+        options: Mapping[str, Any],
+        approvals: openings.Decisions | None = None,
+    ) -> Start:
+        if unknown := options.keys() - {"user", "deps", "cache", "budget"}:
+            raise ConfigError(
+                f"A run takes session, user, deps, cache and budget, and not {min(unknown)}. "
+                "To change a setting for one run, use agent.replace(...)."
+            )
+        return cls(prompt, session, approvals=approvals, **options)
+
 
 async def execute(
     setup: Setup, loop: Loop, observer: Observer, start: Start, consumer: Consumer | None = None
 ) -> Result:
     prompt = _read_prompt(start)
-    caller = CALLER.get()
-    parent = caller and caller.run
+    caller, start = _called_from(start)
+    parent = caller.run if caller else None
     own_store = _store_for(setup, parent)
     store = own_store or (parent.store if parent else open_store("memory"))
-    user = (
-        parent.session.user if parent and start.user is None and not isinstance(start.session, Session) else start.user
-    )
-    session, may_create = find_session(start.session, user, own_store)
-    _check_nesting(session, parent, setup)
+    # Nobody could find a sub-agent's unnamed session again, to go on with it or to delete it.
+    session, may_create = find_session(start.session, start.user, own_store if start.session or not parent else None)
+    _check_nesting(session, caller, setup)
+    _end_unread_stream(session, consumer)
     toolbox = await setup.toolbox(store)
     await _stop_keeping_alive(session)
     settings, run = setup.settings, None
@@ -75,7 +92,7 @@ async def execute(
             elif start.run_id and not prompt.blocks:
                 raise SessionError(f"Session {session.id!r} has gone on with another run, so this one cannot.")
             run, began = await _new_run(setup, toolbox, journal, store, own_store, start, prompt, observer, parent)
-            run.consumer = consumer
+            run.consumer = journal.working.consumer = consumer
             called_by = (caller.run.id, caller.call_id) if caller else (None, None)
             run.emit(events.RunStarted(run.id, settings.name, session.id, *called_by))
             outcome = await _drive(run, loop, prompt, began, start)
@@ -98,9 +115,13 @@ async def execute(
 
 
 @asynccontextmanager
-async def held_open(session: Session) -> AsyncIterator[Session]:
+async def held_open(session: Session, setup: Setup) -> AsyncIterator[Session]:
     """While anyone holds a session open, its cache may be kept alive between runs."""
     state = working(session)
+    if setup.store and session.stored and state.uid is None:
+        with suppress(SessionError):  # It is new, or busy. Its next run will load it.
+            async with writing(session, setup.store, agent=setup.settings.name, create=False, wait_s=0):
+                pass
     state.holders += 1
     is_cancelled = True
     try:
@@ -130,6 +151,9 @@ async def _drive(run: Run, loop: Loop, prompt: Parts, began: RunBegan, start: St
         if session.messages[-1] is asked and not run.steps and not can_be_resumed:
             session.append(Withdrawn())
         raise
+    except (asyncio.CancelledError, SessionError):
+        answer_unstarted_calls(run)
+        raise
 
 
 async def _new_run(
@@ -151,8 +175,8 @@ async def _new_run(
     began = RunBegan(
         resumed.id if resumed else start.run_id or os.urandom(12).hex(), tuple(budget.to_json() for budget in given)
     )
-    session_uid = journal.working.uid or session.id
-    scope = Scope(began.id, parent.scope.session if parent else session_uid, session.user, store.durable)
+    scope_id = delegated(parent.lineage()[-1].scope.session) if parent else journal.working.uid or session.id
+    scope = Scope(began.id, scope_id, session.user, store.durable)
     requested = CachePolicy.of(start.cache)
     run = Run(
         id=began.id,
@@ -168,7 +192,7 @@ async def _new_run(
         requested_policy=requested,
         policy=await _policy(setup, requested, session, own_store, parent),
         providers=list(setup.providers),
-        deps=parent.deps if parent and start.deps is None else start.deps,
+        deps=start.deps,
         parent=parent,
         subscribers=list(setup.settings.subscribers),
         observer=observer,
@@ -206,9 +230,28 @@ def _store_for(setup: Setup, parent: Run | None) -> Store | None:
     return setup.store
 
 
-def _check_nesting(session: Session, parent: Run | None, setup: Setup) -> None:
-    for depth, ancestor in enumerate(parent.lineage() if parent else (), 1):
-        if ancestor.session is session:
+def _called_from(start: Start) -> tuple[Caller | None, Start]:
+    """The tool call that this run is part of, and its arguments with what they inherit from there."""
+    caller = CALLER.get()
+    if caller is None or caller.run.loop is None:
+        return None, start
+    if caller.is_over:  # Its run still pays, but this may be work for another user.
+        return caller, start
+    parent = caller.run
+    user = parent.session.user if start.user is None and not isinstance(start.session, Session) else start.user
+    return caller, replace(start, user=user, deps=parent.deps if start.deps is None else start.deps)
+
+
+def _end_unread_stream(session: Session, consumer: Consumer | None) -> None:
+    """A stream that this same task has stopped reading would keep the session for ever."""
+    earlier = working(session).consumer
+    if earlier and earlier.task is (consumer.task if consumer else asyncio.current_task()):
+        earlier.release(has_left=True)
+
+
+def _check_nesting(session: Session, caller: Caller | None, setup: Setup) -> None:
+    for depth, ancestor in enumerate(caller.run.lineage() if caller else (), 1):
+        if ancestor.session is session and not (caller and caller.is_over):
             raise SessionError(f"Session {session.id!r} is in use by the run that called this tool. Use another.")
         if depth > ancestor.settings.max_depth:
             raise ConfigError(f"{setup.settings.name} is nested deeper than max_depth={ancestor.settings.max_depth}.")

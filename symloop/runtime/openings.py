@@ -8,6 +8,7 @@ from symloop.errors import ConfigError, SessionError
 from symloop.messages import Media, Message, Stop, ToolResult
 from symloop.runtime.inputs import Parts
 from symloop.runtime.run import Run
+from symloop.runtime.tool_calls import can_stay_open
 from symloop.session import Paused
 from symloop.tools import ClientTool, to_result
 
@@ -43,16 +44,13 @@ def add_prompt(run: Run, prompt: Parts) -> Message:
 
 def pick_up(run: Run, decisions: Decisions | None, *, is_retry: bool) -> None:
     """Leave the session so that the loop can go on without a prompt."""
-    session, tools = run.session, run.toolbox.tools
+    session = run.session
     if not session.messages:
         raise SessionError(f"Session {session.id!r} has nothing to resume. Start it with a prompt.")
     if decisions or session.approvals:
         _decide(run, decisions or {})
         return
-    for call in session.open_calls:
-        tool = tools.get(call.name)
-        if not (tool and (tool.idempotent or isinstance(tool, ClientTool))):
-            session.append(ToolResult.error(call, UNKNOWN))
+    session.extend([ToolResult.error(call, UNKNOWN) for call in session.open_calls if not can_stay_open(run, call)])
     reply = session.last_reply
     if reply and is_retry:  # Nobody has seen how that reply ends the run, so it is concluded as it stands.
         return

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from symloop import events
 from symloop.budget import Balance, Budget, Pot, Scope
@@ -20,6 +20,7 @@ from symloop.runtime.journal import Journal
 from symloop.runtime.log import log, log_event
 from symloop.runtime.settings import Settings, Subscriber
 from symloop.runtime.setup import Observer, Setup, Toolbox
+from symloop.runtime.streaming import Consumer
 from symloop.session import Session
 from symloop.store import Store
 from symloop.usage import Usage
@@ -28,21 +29,21 @@ WARN_AT_FRACTION = 0.8
 NO_USAGE = Usage()
 
 
-class Caller(NamedTuple):
+@dataclass(slots=True)
+class Caller:
     """The tool call in which code is running. An agent that starts there is a sub-agent."""
 
     run: Run
     call_id: str
+    is_over: bool = False
+    """A task that the tool started can outlive it, and go on to work for someone else."""
+    is_abandoned: bool = False
+    """Cancelled or timed out. A sync tool's thread runs on, but must start no more runs."""
+    blocking: set[asyncio.Task[Any]] = field(default_factory=set)
+    """The runs that its thread waits for."""
 
 
 CALLER: ContextVar[Caller | None] = ContextVar("symloop_caller", default=None)
-
-
-class Consumer(NamedTuple):
-    """Whoever iterates `stream`."""
-
-    receive: Callable[[events.Event], None]
-    caught_up: Callable[[], Awaitable[None]]
 
 
 @dataclass(eq=False, repr=False)
@@ -85,6 +86,8 @@ class Run:
     """The prompt's place in the history, the prompt, and the caller's own markers on it."""
     claim: object = None
     """Keeps the run's pots in the memory store."""
+    running_calls: set[str] = field(default_factory=set)
+    """Tool calls that have started and have no result."""
     has_given_up_compacting: bool = False
     is_approved: bool = False
     """The open calls were approved just now. Never stored, so that a yes cannot outlive a crash and count twice."""
@@ -126,8 +129,9 @@ class Run:
 
     async def wait_for_consumer(self) -> None:
         """Nothing is paid for, and no tool runs, for a consumer that has stopped reading."""
-        if self.consumer:
-            await self.consumer.caught_up()
+        for run in self.lineage():
+            if run.consumer and run.loop is self.loop:
+                await run.consumer.caught_up()
 
     def result(self, outcome: Outcome) -> Result:
         return Result(

@@ -11,6 +11,7 @@ from cachetools import LRUCache
 
 from symloop.errors import ConfigError, SessionError
 from symloop.messages import Message
+from symloop.runtime.admission import drop_claim
 from symloop.runtime.journal import key_of, writing
 from symloop.session import Record, Session, decode
 from symloop.session.history import fork_position, transcript
@@ -122,6 +123,7 @@ class Sessions:
         with _lock:
             _recent.pop((self._kept, key_of(found)), None)
             _live.pop((self._kept, key_of(found)), None)
+        drop_claim(self._kept, key_of(found))
         return await self._kept.delete_session(key_of(found))
 
     async def list(self, *, user: str | None = None, limit: int = 100) -> Sequence[SessionInfo]:

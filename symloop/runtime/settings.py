@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -79,6 +80,8 @@ def check(settings: Settings) -> None:
     ):
         if not isinstance(getattr(settings, name), kind):
             raise ConfigError(f"{name} is a {type(getattr(settings, name)).__name__}. Write {name}={example}.")
+    if any(map(inspect.iscoroutinefunction, settings.subscribers)):
+        raise ConfigError("A subscriber is async, and would never be awaited. Use a plain function, or `stream`.")
 
 
 def budgets_in(value: Budgets) -> list[Budget]:

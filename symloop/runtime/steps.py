@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from symloop.budget import Exhausted
+from symloop.errors import ProviderError
 from symloop.messages import Message, Reply
 from symloop.runtime.compaction import compact_if_full
 from symloop.runtime.drafts import Order
 from symloop.runtime.holds import ANSWER_TOKENS
 from symloop.runtime.paid_call import paid_call
+from symloop.runtime.rejections import is_too_long, revise_results
 from symloop.runtime.replies import kept
 from symloop.runtime.run import Run
 
@@ -20,6 +22,20 @@ CLOSING_NOTE = (
 async def next_reply(run: Run) -> Reply:
     """Raises `Exhausted` when not even a closing answer fits."""
     await run.wait_for_consumer()
+    while True:
+        try:
+            reply = await _step_or_close(run)
+        except ProviderError as error:
+            # A summary loses less than a cut, so it is tried first.
+            has_room = is_too_long(error) and await compact_if_full(run, is_overfull=True)
+            if not (has_room or revise_results(run, error)):
+                raise
+        else:
+            run.steps += 1
+            return reply
+
+
+async def _step_or_close(run: Run) -> Reply:
     session = run.session
     # Without findings there is nothing to land with, so a plain try is the best use of what is left.
     has_findings = bool(session.messages[-1].results)
@@ -29,11 +45,9 @@ async def next_reply(run: Run) -> Reply:
             order = Order("step", len(session.messages), useful_output_tokens=ANSWER_TOKENS, keeps_room=True, keep=kept)
         else:
             order = Order("step", len(session.messages), keep=kept)
-        reply = await paid_call(run, order)
+        return await paid_call(run, order)
     except Exhausted as exhausted:
         run.warn(exhausted.balance)
         if not has_findings:
             raise
-        reply = await paid_call(run, Order("closing", len(session.messages), Message.note(CLOSING_NOTE), keep=kept))
-    run.steps += 1
-    return reply
+        return await paid_call(run, Order("closing", len(session.messages), Message.note(CLOSING_NOTE), keep=kept))

@@ -9,7 +9,7 @@ from typing import Any
 
 from symloop import events
 from symloop.errors import ToolError
-from symloop.messages import ToolCall
+from symloop.messages import ToolCall, ToolResult
 from symloop.results import Outcome
 from symloop.runtime.keep_alive import KeepAlive
 from symloop.runtime.run import CALLER, Caller, Run
@@ -45,6 +45,18 @@ async def answer_open_calls(run: Run, run_tool: RunTool) -> Outcome | None:
     return Outcome.AWAITING_TOOLS if session.open_calls else None
 
 
+def answer_unstarted_calls(run: Run) -> None:
+    """After an interruption: these calls are known not to have run, which a resumed run could not tell."""
+    for call in () if run.session.approvals else run.session.open_calls:
+        if call.id not in run.running_calls and not can_stay_open(run, call):
+            run.session.append(ToolResult.error(call, "Not run: the run was interrupted before this call started."))
+
+
+def can_stay_open(run: Run, call: ToolCall) -> bool:
+    tool = run.toolbox.tools.get(call.name)
+    return bool(tool and (tool.idempotent or isinstance(tool, ClientTool)))
+
+
 async def invoke(run: Run, call: ToolCall) -> object:
     tools = run.toolbox.tools
     if call.name not in tools:
@@ -53,7 +65,7 @@ async def invoke(run: Run, call: ToolCall) -> object:
 
 
 def _room_for_each(run: Run, calls: int) -> int:
-    """A turn's results fill about half the window at most. More would be rejected, and no summary could help."""
+    """A turn's results fill about half the window at most, unless their text is dense."""
     limit, window = run.settings.max_tool_output_chars, run.providers[0].model.rules.context_window
     return limit if window is None else min(limit, 2 * window // calls)
 
@@ -76,14 +88,12 @@ async def _all(work: list[Coroutine[Any, Any, None]]) -> None:
         for task in tasks:
             await task
     except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await _cancel(tasks)
         raise
 
 
 async def _answer(run: Run, call: ToolCall, run_tool: RunTool, max_chars: int) -> None:
-    CALLER.set(Caller(run, call.id))
+    run.running_calls.add(call.id)
     clock = run.settings.clock
     run.emit(events.ToolStarted(run.id, call))
     started_at, exception = clock.now(), None
@@ -100,6 +110,7 @@ async def _answer(run: Run, call: ToolCall, run_tool: RunTool, max_chars: int) -
         for affected in run.lineage():
             affected.tool_errors.append(error)
     run.session.append(result)
+    run.running_calls.remove(call.id)
     await run.journal.save()
     run.emit(events.ToolFinished(run.id, call, result, exception, clock.now() - started_at))
 
@@ -116,10 +127,28 @@ async def _within_time(run: Run, call: ToolCall, run_tool: RunTool) -> object:
     timer = run.settings.clock.call_later(seconds, expire)
     try:
         async with deadline:
-            return await run_tool(run, call)
+            return await _as_caller(run, call, run_tool)
     except TimeoutError:
         if not deadline.expired():
             raise
         raise ToolError(f"Timed out after {seconds:g} s. Its outcome is unknown: it may have taken effect.") from None
     finally:
         timer.cancel()
+
+
+async def _as_caller(run: Run, call: ToolCall, run_tool: RunTool) -> object:
+    CALLER.set(caller := Caller(run, call.id))
+    try:
+        return await run_tool(run, call)
+    except asyncio.CancelledError:
+        caller.is_abandoned = True
+        await _cancel(list(caller.blocking))
+        raise
+    finally:
+        caller.is_over = True
+
+
+async def _cancel(tasks: Sequence[asyncio.Task[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

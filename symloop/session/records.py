@@ -67,6 +67,13 @@ class Withdrawn:
 
 
 @dataclass(frozen=True, slots=True)
+class Revised:
+    """The provider rejected the last tool results. The model sees these in their place."""
+
+    results: tuple[ToolResult, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Compaction:
     """Replaces the history. It holds all that is needed to go on, so loading can start here."""
 
@@ -76,7 +83,7 @@ class Compaction:
     planner: dict[str, Any] = field(repr=False)
 
 
-Record = Message | ToolResult | RunBegan | Epoch | Step | Paused | Withdrawn | Compaction
+Record = Message | ToolResult | RunBegan | Epoch | Step | Paused | Withdrawn | Revised | Compaction
 
 # These names are stored, so they outlive any renaming of the classes.
 _TYPES: dict[str, Any] = {
@@ -92,6 +99,7 @@ _TYPES: dict[str, Any] = {
     "step": Step,
     "paused": Paused,
     "withdrawn": Withdrawn,
+    "revised": Revised,
     "compaction": Compaction,
 }
 _SHAPES = {kind: (name, [field.name for field in fields(kind)]) for name, kind in _TYPES.items()}

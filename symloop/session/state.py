@@ -14,7 +14,7 @@ from symloop.errors import SessionError
 from symloop.messages import Message, Reply, ToolCall, ToolResult, json_bytes
 from symloop.money import to_usd
 from symloop.results import Approval
-from symloop.session.records import Compaction, Epoch, Paused, Record, RunBegan, Step, Withdrawn
+from symloop.session.records import Compaction, Epoch, Paused, Record, Revised, RunBegan, Step, Withdrawn
 
 
 class Session:
@@ -48,6 +48,9 @@ class Session:
         self._results: dict[str, ToolResult] = {}
         self._turn_position = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"working": None}
+
     def __repr__(self) -> str:
         return f"Session({self.id!r}, {len(self.messages)} messages)"
 
@@ -73,14 +76,20 @@ class Session:
         return [call for call in self._calls.values() if call.id not in self._results]
 
     @property
+    def unanswered_results(self) -> list[ToolResult]:
+        """The results of the last reply's calls, once all are in."""
+        at = self._after_last_reply()
+        return self.messages[at].results if at < len(self.messages) else []
+
+    @property
     def approvals(self) -> tuple[Approval, ...]:
         return tuple(Approval(self._approval_id(call), call) for call in self.open_calls if call.id in self._paused)
 
     def full_output(self, call_id: str) -> str:
         """The whole text that a tool returned, also where the model saw it cut."""
-        for record in reversed(self.log):
-            if isinstance(record, ToolResult) and record.call_id == call_id:
-                return record.uncut or record.text
+        for result in (*self._results.values(), *(each for said in reversed(self.messages) for each in said.results)):
+            if result.call_id == call_id:
+                return result.uncut or result.text
         raise SessionError(f"No result for call {call_id!r} since the last compaction. Read the stored transcript.")
 
     def extend(self, records: Iterable[Record]) -> None:
@@ -103,6 +112,8 @@ class Session:
                 self._paused = record.call_ids
             case Withdrawn():
                 self.messages.pop()
+            case Revised():
+                self.messages[self._after_last_reply()] = Message("user", record.results)
             case Compaction():
                 self.messages = list(record.messages)
                 self.run, self.pico = record.run, record.pico
@@ -113,6 +124,10 @@ class Session:
         """Free the log ahead of a compaction."""
         del self.log[: position - self.start]
         self.start = position
+
+    def _after_last_reply(self) -> int:
+        ends = range(len(self.messages), 0, -1)
+        return next((end for end in ends if self.messages[end - 1].role == "assistant"), 0)
 
     def _add_message(self, message: Message) -> None:
         if self._calls:

@@ -18,6 +18,9 @@ from symloop.store.chain import to_json
 from symloop.store.engine import Engine, Transaction
 from symloop.store.line import Turn, tickets_key
 
+_SESSION_SETTINGS = ("session", "durable")
+"""Its cache preference, and what its durable runs keep out of Temporal."""
+
 
 class SessionKey(NamedTuple):
     owner: str
@@ -129,7 +132,7 @@ class Sessions(Engine):
             self._leave(turn)
 
     async def append(self, log: Append) -> None:
-        await self._run(partial(write_log, log=log), [log.lease.row_key], [log.lease.row_key])
+        await self._run(partial(write_log, log=log), [log.lease.row_key], [log.lease.row_key], "until done")
 
     async def close_session(self, lease: Lease, log: Append | None = None) -> None:
         """Save `log` and give up the lease. The lease is given up whatever else happens."""
@@ -170,14 +173,15 @@ class Sessions(Engine):
         return row.info if row else None
 
     async def delete_session(self, key: SessionKey) -> bool:
-        """Delete a session and its setting, even while it is open. Its charges stay in the ledger."""
-        keys = row_key, setting_key = _session_key(key), _setting_key(("session", *key))
+        """Delete a session and its settings, even while it is open. Its charges stay in the ledger."""
+        keys = row_key, *setting_keys = _session_key(key), *(_setting_key((kind, *key)) for kind in _SESSION_SETTINGS)
 
         def work(tx: Transaction) -> bool:
             if row := tx.get(row_key, _Session):
                 tx.drop_records(row.uid)
                 tx.put(row_key, None)
-            tx.put(setting_key, None)
+            for setting_key in setting_keys:
+                tx.put(setting_key, None)
             return row is not None
 
         try:

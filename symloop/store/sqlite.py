@@ -43,6 +43,7 @@ class SQLiteStore(DurableStore):
             if is_new and not create:
                 raise self._missing()
             db.execute("PRAGMA synchronous = FULL")
+            db.execute("PRAGMA secure_delete = ON")  # A deleted session's text does not stay in free pages.
             db.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync stops at the drive's cache.
             if create:
                 db.execute("PRAGMA journal_mode = WAL")

@@ -7,11 +7,15 @@ including models that refuse a forced tool choice, and leaves the request fit fo
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from symloop.errors import ToolError
-from symloop.messages import Message, ToolCall, ToolSpec
+from symloop.messages import Message, ToolCall, ToolResult, ToolSpec
 from symloop.tools.base import Context, Tool
+
+if TYPE_CHECKING:
+    from symloop.tools.schemas import Shape
 
 _DESCRIPTION = "Give your final answer. Call this once you are done: it is the only way that the answer is received."
 
@@ -37,16 +41,30 @@ class AnswerTool(Tool):
     def is_attempted(self, message: Message) -> bool:
         return not message.calls or any(call.name == self.name for call in message.calls)
 
+    def is_premature(self, message: Message, results: Sequence[ToolResult]) -> bool:
+        """Whether the answer was written in the same turn as a call that then failed or was declined."""
+        others = {call.id for call in message.calls if call.name != self.name}
+        return any(result.is_error and result.call_id in others for result in results)
+
     def read(self, message: Message) -> Any:
         """The answer in a reply: a call of this tool, or else JSON as its text. Raises `ToolError` without one."""
         for call in reversed(message.calls):
             if call.name == self.name:
                 return self._parse(call)
-        fenced = re.search(r"```(?:json)?(.*?)```", message.text, re.DOTALL)
+        fenced = re.search(r"^\s*```(?:json)?(.*?)```\s*$", message.text, re.DOTALL | re.MULTILINE)
         if not (text := (fenced[1] if fenced else message.text).strip()):
             raise ToolError("The reply is empty.")
-        return self._bare.parse(text)
+        return _validated(self._bare, text)
 
     def _parse(self, call: ToolCall) -> Any:
-        parsed = self._arguments.parse(call.arguments_json)
+        parsed = _validated(self._arguments, call.arguments_json)
         return parsed if self._arguments is self._bare else parsed.value
+
+
+def _validated(shape: Shape, text: str) -> Any:
+    try:
+        return shape.parse(text)
+    except ToolError:
+        raise
+    except Exception as error:  # pydantic lets through whatever a validator raises, except a ValueError.
+        raise ToolError(f"The answer failed its check with {type(error).__name__}.") from error

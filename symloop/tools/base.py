@@ -30,7 +30,7 @@ class Tool(ABC):
     sequential: bool = False
     """Run alone: after the calls before it in the turn, and before those after it."""
     approval: bool | Callable[[dict[str, Any]], bool] = False
-    """Wait for a yes: always, or when this function of the raw arguments says so."""
+    """Wait for a yes: always, or when this function of the arguments says so."""
     idempotent: bool = False
     """Safe to run again when a crash left its outcome unknown."""
     timeout_s: float | None = None
@@ -53,12 +53,16 @@ class Tool(ABC):
     async def run(self, call: ToolCall, context: Context[Any]) -> object:
         """Do the work. Raise `ToolError` for anything that the model should read."""
 
+    def arguments_of(self, call: ToolCall) -> dict[str, Any]:
+        """The values that the tool would get."""
+        return call.arguments
+
     def needs_approval(self, call: ToolCall) -> bool:
         if not callable(self.approval):
             return self.approval
         try:
-            return bool(self.approval(call.arguments))
-        except Exception:  # The arguments are not validated yet; when in doubt, ask.
+            return bool(self.approval(self.arguments_of(call)))
+        except Exception:  # When in doubt, ask.
             return True
 
 

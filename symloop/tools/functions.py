@@ -77,12 +77,14 @@ class FunctionTool(Tool):
     def spec(self) -> ToolSpec:
         return ToolSpec(self.name, self.description or self._signature.description, self._signature.shape.schema)
 
+    def arguments_of(self, call: ToolCall) -> dict[str, Any]:
+        parsed = self._signature.shape.parse(call.arguments_json)
+        return {name: getattr(parsed, field) for field, name in self._signature.parameters.items()}
+
     async def run(self, call: ToolCall, context: Context[Any]) -> object:
-        signature = self._signature
-        parsed = signature.shape.parse(call.arguments_json)
-        arguments = {name: getattr(parsed, field) for field, name in signature.parameters.items()}
-        if signature.context_parameter:
-            arguments[signature.context_parameter] = context
+        arguments = self.arguments_of(call)
+        if self._signature.context_parameter:
+            arguments[self._signature.context_parameter] = context
         if inspect.iscoroutinefunction(self.function):
             return await self.function(**arguments)
         value = await _in_thread(functools.partial(self.function, **arguments))

@@ -81,7 +81,7 @@ def read_signature(function: Callable[..., Any], name: str, *, is_method: bool) 
         hint = hints.get(parameter.name, Any)
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise ConfigError(f"Tool {name!r} takes `{parameter}`, but a model passes each argument by name.")
-        if (typing.get_origin(hint) or hint) is Context:
+        if _mentions_context(hint):
             context_parameter = parameter.name
         elif parameter.name not in bound:  # What a partial has fixed is not the model's to choose.
             # Aliases, because pydantic reserves names such as `schema` and `_id`.
@@ -98,6 +98,11 @@ def read_signature(function: Callable[..., Any], name: str, *, is_method: bool) 
             f"Context parameter. {error.message}"
         ) from error
     return Signature((docstring.description or "").strip(), Shape(model, f"Tool {name!r}"), names, context_parameter)
+
+
+def _mentions_context(hint: object) -> bool:
+    """Also inside `| None` or `Annotated`. In the schema, it would let the model name the user."""
+    return (typing.get_origin(hint) or hint) is Context or any(map(_mentions_context, typing.get_args(hint)))
 
 
 def _described(function: Callable[..., Any]) -> Any:

@@ -86,3 +86,20 @@ async def test_only_true_is_a_yes(sim, agent, refunds):
 async def test_arguments_that_the_rule_cannot_judge_need_approval(sim, agent):
     sim.script = [Call("refund", {"usd": "500"})]
     assert (await agent.run("Go")).outcome == "awaiting_approval"
+
+
+@pytest.mark.parametrize(("arguments", "outcome"), [({"dry_run": "false"}, "awaiting_approval"), ({}, "done")])
+async def test_the_predicate_judges_the_values_that_the_tool_would_get(sim, arguments, outcome):
+    @tool(approval=lambda arguments: not arguments["dry_run"])
+    def wipe(dry_run: bool = True): ...
+
+    sim.script = [Call("wipe", arguments), "Done."]
+    assert (await agent_on(sim, tools=[wipe]).run("Go")).outcome == outcome
+
+
+async def test_an_answer_written_beside_a_declined_call_is_asked_for_again(sim, agent):
+    hopeful, honest = (Call("final_answer", {"value": was_refunded}) for was_refunded in (True, False))
+    sim.script, agent = [Reply(calls=[Call("refund", {"usd": 50}), hopeful]), honest], agent.replace(output_type=bool)
+    paused = await agent.run("Refund it")
+    result = await agent.resume(paused.session, approvals={paused.approvals[0].id: False})
+    assert (result.outcome, result.output) == ("done", False)

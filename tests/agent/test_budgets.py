@@ -307,3 +307,12 @@ async def test_what_a_paused_run_has_spent_outlives_its_objects_in_the_memory_st
         gc.collect()
         await agent.resume("s")
     assert Decimal("0.01") < sim.bill <= Decimal("0.04")
+
+
+async def test_a_small_task_finishes_under_a_small_budget(sim):
+    def lookup(order: int):
+        return "Shipped."
+
+    sim.script = looks_up(1)
+    result = await agent_on(sim, instructions="", tools=[lookup]).run("Go", budget=Budget(tokens=4000))
+    assert result.outcome == "done"

@@ -1,8 +1,9 @@
 import pytest
 
-from symloop import events
+from symloop import Media, ProviderError, events
+from symloop.providers import Wrapper
 from symloop.runtime.compaction import INSTRUCTION
-from symloop.simulator import Call, Reply
+from symloop.simulator import Call, Fault, Reply
 from tests.kit import agent_on, of_type, unmarked
 
 
@@ -73,3 +74,52 @@ async def test_what_is_kept_in_memory_stays_bounded(sim, sqlite):
     session = (await agent.run("Go")).session
     assert len(session.log) < 60
     assert len(await agent.sessions.transcript(session)) == 402
+
+
+async def test_a_low_output_limit_does_not_cut_the_summary_off(sim):
+    sim.script = working(40, "We looked up many orders. " * 200)
+    result = await agent_on(sim, compact_at_tokens=9000, max_output_tokens=500).run("Go")
+    assert len(result.session.messages) < 82
+    assert result.session.full_output(result.session.messages[2].results[0].call_id).startswith("Order")
+
+
+async def test_it_compacts_when_the_provider_says_that_the_request_is_too_long(sim):
+    work, too_long = working(40), Fault.status(400, error_code="context_length_exceeded")
+    sim.script = lambda request: too_long if request.step == 30 else work(request)
+    assert (await agent_on(sim).run("Go")).output == "Done."
+    assert len(summaries(sim)) == 1
+
+
+async def test_results_too_dense_for_the_window_are_cut_until_they_fit(sim, sqlite):
+    def lookup(order: int):
+        return "漢字" * 25_000
+
+    sim.script = [Reply(calls=[Call("lookup", {"order": order}) for order in range(20)]), "Done.", "Again."]
+    agent = agent_on(sim, "claude-haiku-4-5", tools=[lookup], store=sqlite)
+    assert (await agent.run("Go", session="s")).output == "Done."
+    assert [request.status for request in sim.requests] == [200, 400, 200]
+    loaded = await agent.sessions.get("s")
+    assert len(loaded.messages[2].results[0].text) < 6000
+    assert loaded.full_output(loaded.messages[2].results[0].call_id) == "漢字" * 25_000
+
+
+@pytest.mark.parametrize("complaint", ["Could not process image", "Your credit balance is too low"])
+async def test_an_image_is_left_out_only_when_the_provider_blames_it(sim, complaint):
+    def lookup(order: int):
+        return ["The label:", Media(b"not a picture", "image/png")]
+
+    class Picky(Wrapper):
+        async def send(self, request, progress):
+            if b'"type":"image"' in request.body:
+                raise ProviderError(complaint, status=400, maybe_billed=False)
+            return await super().send(request, progress)
+
+    sim.script, agent = [Call("lookup", {"order": 1}), "Done."], agent_on(sim, tools=[lookup])
+    agent = agent.replace(model=Picky(agent.model))
+    if "image" in complaint:
+        assert (await agent.run("Go")).output == "Done."
+        assert sim.requests[-1].results[0].startswith("The label:\n[The provider did not accept")
+    else:
+        with pytest.raises(ProviderError) as failure:
+            await agent.run("Go")
+        assert isinstance(failure.value.session.messages[-1].results[0].content[1], Media)

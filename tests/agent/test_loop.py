@@ -1,10 +1,12 @@
 import asyncio
+import dataclasses
 import logging
+import pickle
 
 import pytest
 import structlog
 
-from symloop import Agent, Budget, ConfigError, Outcome, ToolError, events, tool
+from symloop import Agent, Budget, ConfigError, Outcome, SessionError, ToolError, events, tool
 from symloop.simulator import Call, Fault, Reply
 from tests.kit import MODEL, agent_on, last_results, looks_up, of_type, unmarked
 
@@ -210,7 +212,7 @@ async def test_logs_hold_no_prompts_tool_data_or_keys(sim, caplog, capsys):
     agent = agent_on(sim, instructions="SECRET rules", tools=[leak], subscribers=[leak])
     script = [Fault.status(529), Reply(calls=[Call("leak", {"text": "SECRET"}), Call("SECRET")]), "SECRET answer"]
     sim.script = script * 2
-    with caplog.at_level(logging.DEBUG, "symloop"):
+    with caplog.at_level(logging.DEBUG):
         await agent.run("SECRET prompt")
     assert "call_finished" in caplog.text
     assert "SECRET" not in caplog.text
@@ -223,3 +225,40 @@ async def test_logs_hold_no_prompts_tool_data_or_keys(sim, caplog, capsys):
         structlog.reset_defaults()
     assert {"call_failed", "call_finished", "run_finished"} <= {entry["event"] for entry in logged}
     assert "SECRET" not in repr(logged)
+
+
+async def test_a_call_that_never_started_is_not_said_to_be_unknown(sim):
+    sim.script, agent = [Call("lookup", {"order": 1}), "Done."], agent_on(sim, store="memory")
+    stream = agent.stream("Go", session="unstarted")
+    while not isinstance(await anext(stream), events.CallFinished):
+        pass
+    await stream.aclose()
+    await agent.resume("unstarted")
+    assert sim.requests[-1].results == ["Not run: the run was interrupted before this call started."]
+
+
+async def test_a_stream_that_was_left_gives_way_to_the_next_turn(sim):
+    sim.script, agent = [Call("lookup", {"order": 1}), "Done."], agent_on(sim, store="memory", session_wait_s=5)
+    stream = agent.stream("Go", session="left")
+    while not isinstance(await anext(stream), events.CallFinished):
+        pass
+    assert (await agent.run("Never mind", session="left")).output == "Done."
+    with pytest.raises(SessionError, match="left it"):
+        [event async for event in stream]
+
+
+def test_results_and_used_agents_can_be_pickled(served):
+    agent = Support()
+    result = agent.run_sync("One")
+    assert dataclasses.asdict(result)["cost"] == served.bill
+    agent, result = pickle.loads(pickle.dumps((agent, result)))
+    assert len(agent.run_sync("Two", session=result.session).session.messages) == 4
+
+
+async def test_a_setting_passed_to_run_and_an_async_subscriber_are_explained(sim):
+    async def watch(event): ...
+
+    with pytest.raises(ConfigError, match=r"agent\.replace"):
+        await agent_on(sim).run("Hi", max_steps=3)
+    with pytest.raises(ConfigError, match="never be awaited"):
+        await agent_on(sim, subscribers=[watch]).run("Hi")

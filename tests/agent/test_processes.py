@@ -28,8 +28,8 @@ async def test_four_processes_on_one_file_never_overspend(served, sqlite):
 
 async def test_eight_processes_on_postgres_never_overspend_through_a_restart(served, postgres_url, postgres_cluster):
     served.script, served.miss_rate = troubled_script(8, fault_rate=0.05), 0.3
-    fleet = await start_fleet(8, postgres_url, "10", 50)
-    while served.bill < 1:
+    fleet = await start_fleet(8, postgres_url, "4", 50)
+    while served.bill < 0.5:
         await asyncio.sleep(0.01)
     await asyncio.to_thread(postgres_cluster.stop)
     await asyncio.sleep(1)
@@ -39,7 +39,8 @@ async def test_eight_processes_on_postgres_never_overspend_through_a_restart(ser
 
     store = open_store(postgres_url)
     (balance,) = await store.balances(name="fleet")
-    assert at_restart < served.bill <= balance.spent.usd + balance.uncertain.usd <= Decimal(10)
+    assert at_restart < served.bill <= balance.spent.usd + balance.uncertain.usd <= Decimal(4)
+    assert balance.used > 0.9
     assert balance.held.pico == 0
     assert (await store.verify()).ok
     reserved = {entry.fields.get("request_hash") async for entry in store.export()}

@@ -14,6 +14,7 @@ from symloop.runtime.prompt import Prompt
 from symloop.session import Session, decode, encode
 from symloop.simulator import Call, Reply
 from symloop.store import MemoryStore
+from symloop.store.sqlite import SQLiteStore
 from tests.kit import LONG_INSTRUCTIONS, MODEL_ID, agent_on, assert_each_reads_the_last, looks_up, lookup, of_type
 
 THINKING = {"thinking": {"type": "adaptive"}}
@@ -189,7 +190,7 @@ def test_saving_and_loading_gives_the_same_request_bytes(log):
         session.extend(records)
         prompt = Prompt(Anthropic(MODEL_ID).wire(Briefing([], [], {})))
         prompt.follow(session.messages, len(session.messages))
-        return prompt.body(()).join(b"")
+        return b"".join(prompt.body(()).chunks)
 
     loaded = [decode(encode(record)) for record in log]
     assert render(loaded) == render(log)
@@ -208,3 +209,11 @@ async def test_a_session_held_open_before_its_first_turn_starts_with_that_turn(s
         await agent.sessions.delete(session)
         with pytest.raises(SessionError, match="no session"):
             await agent.run("Three", session=session)
+
+
+async def test_a_session_held_open_shows_what_the_store_has(sim, sqlite):
+    await agent_on(sim, store=sqlite).run("One", session="s")
+    other_process = SQLiteStore(sqlite.removeprefix("sqlite:///"))
+    async with agent_on(sim, store=other_process).session("s") as session:
+        assert (len(session.messages), session.cost) == (2, sim.bill)
+    await other_process.close()

@@ -1,8 +1,11 @@
 import asyncio
+import contextvars
+import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from symloop import Budget, ConfigError, events, tool
+from symloop import Budget, ConfigError, Context, events, tool
 from symloop.simulator import Call, Reply
 from symloop.store import MemoryStore
 from tests.kit import agent_on, lookup, of_type
@@ -88,3 +91,92 @@ async def test_a_child_cannot_slip_out_of_a_budget_through_another_store(sim):
 def test_a_child_that_would_wait_for_approval_is_refused(sim):
     with pytest.raises(ConfigError, match="approval"):
         agent_on(sim, tools=[tool(lookup, approval=True)]).as_tool()
+
+
+async def test_a_thread_pool_that_is_given_the_context_stays_under_the_parents_budget(sim):
+    sim.script = delegating(1, child_steps=1000)
+
+    def helper(task: str):
+        with ThreadPoolExecutor() as pool:
+            jobs = [pool.submit(contextvars.copy_context().run, agent_on(sim).run_sync, task) for _ in range(3)]
+        return [job.result().outcome for job in jobs]
+
+    result = await agent_on(sim, tools=[helper]).run("Go", budget=Budget(usd="0.10"))
+    assert result.cost == sim.bill <= 0.10
+
+
+@pytest.mark.parametrize("parent_has_ended", [False, True])
+async def test_a_task_that_outlives_its_tool_gets_nothing_of_that_user(sim, parent_has_ended):
+    seen, jobs, may_work = [], [], asyncio.Event()
+
+    def whose(context: Context):
+        seen.append((context.user, context.deps))
+
+    async def worker():
+        await may_work.wait()
+        await agent_on(sim, tools=[whose]).run("Someone else's job")
+
+    async def start():
+        jobs.append(asyncio.create_task(worker()))
+
+    async def finish():
+        may_work.set()
+        await jobs[0]
+
+    steps = [Call("start")] if parent_has_ended else [Call("start"), Call("finish")]
+    sim.script = lambda request: [*(steps if "start" in request.tools else [Call("whose")]), "Done."][request.step]
+    result = await agent_on(sim, tools=[start, finish]).run("Go", user="alice", deps="alice's")
+    await finish()
+    assert seen == [(None, None)]
+    assert (result.cost == sim.bill) != parent_has_ended
+
+
+async def test_a_cancel_ends_the_child_of_a_sync_tool_and_any_that_it_starts_later(sim):
+    sim.script, has_ended, loop = delegating(1, child_steps=1000), asyncio.Event(), asyncio.get_running_loop()
+
+    def helper(task: str):
+        for _ in range(3):
+            with pytest.raises(asyncio.CancelledError):
+                agent_on(sim).run_sync(task)
+        loop.call_soon_threadsafe(has_ended.set)
+
+    run = asyncio.create_task(agent_on(sim, tools=[helper]).run("Go"))
+    while len(sim.requests) < 3:
+        await asyncio.sleep(0)
+    run.cancel()
+    await asyncio.wait([run])
+    sent = len(sim.requests)
+    await has_ended.wait()
+    assert len(sim.requests) == sent
+
+
+async def test_children_pay_for_nothing_while_the_stream_is_not_read(sim):
+    sim.script = delegating(1, child_steps=50)
+    stream = family(sim).stream("Go")
+    while not isinstance(await anext(stream), events.SubagentEvent):
+        pass
+    await asyncio.sleep(0.1)
+    assert len(sim.requests) <= 2
+    assert [event async for event in stream][-1].result.output == "Parent done."
+
+
+async def test_a_childs_session_budget_is_not_used_up_by_its_parent_and_lasts_the_session(sim):
+    parent, store = family(sim, Budget(usd="0.03", per="session")), MemoryStore()
+    parent = parent.replace(budget=Budget(usd=5, per="session"), store=store)
+    sim.script = [Reply("Long. " * 10_000), *[Call("helper", {"task": "Look"}), "Child done.", "Done."] * 30]
+    session = (await parent.run("Write")).session
+    assert sim.bill > 0.03
+    answers = []
+    while len(answers) < 30 and "budget_exhausted" not in "".join(answers):
+        await parent.run("Go", session=session)
+        answers.append(session.messages[-2].results[0].text if session.messages[-2].results else "")
+    assert answers[0] == "Child done."
+    del session
+    gc.collect()
+    assert await store.balances() == []
+
+
+async def test_a_childs_text_does_not_outlive_the_session_that_delegated(sim, sqlite):
+    sim.script, agent = delegating(), family(sim).replace(store=sqlite)
+    await agent.run("Go", session="s")
+    assert [info.key.id for info in await agent.sessions.list()] == ["s"]

@@ -238,13 +238,22 @@ async def test_a_tool_that_cannot_be_declared_says_why(sim, tools, message):
         await agent_on(sim, tools=tools).run("Hi")
 
 
-async def test_a_tool_method_may_not_hide_the_loop(sim):
-    class Confused(Agent):
-        @tool
-        def conclude(self): ...
-
+@pytest.mark.parametrize("name", ["conclude", "run"])
+def test_a_tool_method_may_not_hide_part_of_the_agent(name):
     with pytest.raises(ConfigError, match="hides part of Agent"):
-        await agent_on(sim, cls=Confused).run("Hi")
+        type("Confused", (Agent,), {name: tool(lookup)})
+
+
+@pytest.mark.parametrize("hint", [Context | None, Annotated[Context[dict], "note"], Context[dict] | None])
+async def test_the_model_cannot_supply_a_context_however_it_is_annotated(sim, hint):
+    def whoami(context: hint = None):
+        return context.user
+
+    forged = {"context": {"deps": None, "user": "bob", "session_id": "s", "call_id": "c"}}
+    sim.script = [Reply(calls=[Call("whoami"), Call("whoami", forged)]), "Done."]
+    await agent_on(sim, tools=[whoami]).run("Go", user="alice")
+    honest, refused = sim.requests[1].results
+    assert (honest, refused[:17]) == ("alice", "Invalid arguments")
 
 
 async def test_many_large_results_cannot_overflow_the_window(sim):

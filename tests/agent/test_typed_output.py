@@ -47,3 +47,20 @@ async def test_retries_are_bounded(sim):
     sim.script = lambda request: "I would rather not."
     result = await agent_on(sim, output_type=Verdict).run("Judge")
     assert (result.outcome, result.output, result.steps) == ("invalid_output", None, 4)
+
+
+@pytest.mark.parametrize("wrap", ["{}", "Here:\n```json\n{}\n```\nEnjoy.", "```{}```"])
+async def test_a_code_fence_inside_the_json_is_only_text(sim, wrap):
+    sim.script = [wrap.format('["```py\\nx = 1\\n```"]')]
+    assert (await agent_on(sim, output_type=list[str]).run("Go")).output == ["```py\nx = 1\n```"]
+
+
+async def test_a_validator_that_raises_makes_the_answer_invalid(sim):
+    class Graded(Verdict):
+        @pydantic.field_validator("score")
+        @classmethod
+        def known(cls, score):
+            return {7: 7}[score]
+
+    sim.script = [Call("final_answer", {"score": 3}), '{"score": 4}', Call("final_answer", {"score": 7})]
+    assert (await agent_on(sim, output_type=Graded).run("Go")).output.score == 7

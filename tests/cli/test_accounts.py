@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from symloop.simulator import Fault
+from symloop.simulator import Fault, Reply
 
 
 @pytest.fixture
@@ -121,3 +121,10 @@ def test_verify_checks_a_head_and_trusts_only_the_keys_given(cli, spent, project
     assert cli("ledger", "verify", "--head", head, "--keys", "keys").code == 0
     assert cli("ledger", "verify", "--key", new).code == 11
     assert cli("ledger", "verify", "--head", f"9{head}").code == 11
+
+
+def test_an_estimate_that_one_odd_bill_enlarged_can_be_reset(cli, sim):
+    sim.script = [Reply("Hi", usage={"input_tokens": 150_000, "output_tokens": 1})]
+    cli("run", "shop:Shop", "Hi")
+    codes = [cli("budget", "reset-estimate", "anthropic:claude-sonnet-5-6").code for _ in range(2)]
+    assert codes == [0, 2]
