@@ -54,11 +54,12 @@ def serve(
         if demo:
             await hold_conversations(app.state.service)
         say(f"Serving {', '.join(app.state.service.agents.by_name)} at {url}", "bold")
+        if demo:
+            note("The model and its bill are simulated.")
         note(f"Store: {place_of(shared_store)}")
         note(f"Admin key: in {credentials.admin_key_source}")
-        note(
-            f"Tokens: from {issuer if jwks_url else f'`symloop token {DEMO_USER}`' if demo else '`symloop token USER`'}"
-        )
+        command = f"`symloop token {DEMO_USER if demo else 'USER'}`"
+        note(f"Tokens: from {issuer or command}")
 
     with process.listen(host, port) as listener:
         asyncio.run(process.serve(app, listener, drain_s, announce))

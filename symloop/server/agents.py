@@ -9,7 +9,6 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from symloop.agent import Agent
-from symloop.cache import CachePolicy
 from symloop.errors import ConfigError
 from symloop.messages import json_bytes, to_json
 from symloop.runtime.settings import Subscriber
@@ -54,10 +53,6 @@ class Agents:
             size = len(described) + _COPY_OVERHEAD_BYTES
             self._copies[key] = _Copy(_copy(agent, ask, tenant, limit), min(size, MAX_COPIES_BYTES))
         return self._copies[key].agent
-
-    def allowed_cache(self, ask: Ask) -> CachePolicy | None:
-        """In code a call may turn on what its agent turned off. A client may not."""
-        return None if self.named(ask.agent).setup.policy.turns_off else ask.cache
 
 
 def _check_tools(agent: Agent, ask: Ask) -> None:

@@ -67,6 +67,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 
 class _Guard:
+    """Adds the headers and limits the body. Starlette's own limit answers in plain text, in neither protocol."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

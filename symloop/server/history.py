@@ -7,11 +7,11 @@ It may also have joined or trimmed the assistant's text, so that is compared wit
 from __future__ import annotations
 
 import hashlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from symloop.messages import Media, Message, Text, ToolResult, json_bytes
+from symloop.messages import Media, Message, Text, ToolResult, json_bytes, to_json
 from symloop.server.ask import Turn
 from symloop.server.problems import Problem
 from symloop.session import Record
@@ -103,12 +103,17 @@ def _take(sent: deque[Text | Media | str], exchange: Exchange, *, is_typed: bool
 
 
 def _has_tool_traffic(stored: Sequence[Message], history: Sequence[Message]) -> bool:
-    def traffic(messages: Sequence[Message]) -> Iterator[bytes]:
-        for message in messages:
-            yield from (json_bytes([call.id, call.name, call.arguments]) for call in message.calls)
-            yield from (json_bytes([each.call_id, each.uncut or each.text]) for each in message.results if each.text)
+    """Whether the session has each call and result that the client sent. We may have added a note to a result."""
+    kept = defaultdict[str, list[str]](list)
+    for call_id, text in _traffic(stored if history else ()):
+        kept[call_id].append(text)
+    return all(any(ours.startswith(text) for ours in kept[call_id]) for call_id, text in _traffic(history))
 
-    return set(traffic(history)) <= set(traffic(stored)) if history else True
+
+def _traffic(messages: Sequence[Message]) -> Iterator[tuple[str, str]]:
+    for message in messages:
+        yield from ((call.id, to_json([call.name, call.arguments])) for call in message.calls)
+        yield from ((result.call_id, result.uncut or result.text) for result in message.results)
 
 
 def _last_results(stored: Sequence[Message]) -> Iterator[ToolResult]:

@@ -81,12 +81,16 @@ class NamedSessions:
     async def _hold(self, agent: Agent, key: SessionKey) -> None:
         if held := self._held.pop(key, None):
             held.timer.cancel()
-        stack = held.exit if held else AsyncExitStack()
-        self._held[key] = _Held(stack, agent.clock.call_later(IDLE_LIMIT_S, lambda: self.release(key)))
-        if held is None:
+            stack = held.exit
+        else:
+            await self._make_room(key.owner)
+            stack = AsyncExitStack()
             await stack.enter_async_context(agent.session(key.id, user=key.owner))
-            own = [each for each in self._held if each.owner == key.owner]
-            if len(own) > MAX_HELD_PER_USER:
-                await self.release(own[0])
-            elif len(self._held) > MAX_HELD:
-                await self.release(next(iter(self._held)))
+        self._held[key] = _Held(stack, agent.clock.call_later(IDLE_LIMIT_S, lambda: self.release(key)))
+
+    async def _make_room(self, user: str) -> None:
+        own = [key for key in self._held if key.owner == user]
+        if len(own) >= MAX_HELD_PER_USER:
+            await self.release(own[0])
+        elif len(self._held) >= MAX_HELD:
+            await self.release(next(iter(self._held)))

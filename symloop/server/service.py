@@ -71,10 +71,11 @@ class Service:
 
     async def _answer(self, user: User, session_id: str | None, ask: Ask, on_text: OnText | None) -> Answer:
         agent = self.agents.for_ask(ask, user.tenant)
-        reading = _Reading(on_text, is_typed=agent.setup.answer is not None)
+        setup = agent.setup
+        reading = _Reading(on_text, is_typed=setup.answer is not None)
+        cache = None if setup.policy.turns_off else ask.cache  # Only code may turn on what the agent turned off.
 
         async def run(session: Session | str, turn: Turn) -> Answer:
-            cache = self.agents.allowed_cache(ask)
             stream = agent.stream(
                 turn.prompt, session=session, user=user.id, cache=cache, budget=BUDGETS, approvals=ask.approvals
             )

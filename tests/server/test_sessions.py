@@ -5,6 +5,7 @@ from decimal import Decimal
 
 import pytest
 
+from symloop import CachePolicy
 from symloop.simulator import Call, Fault, Reply
 from tests.kit import assert_each_reads_the_last, looks_up, unmarked
 from tests.server.kit import ADMIN, ORDER_TOOL, as_user, in_process, on, result_for
@@ -73,6 +74,9 @@ async def test_a_new_session_takes_the_clients_history(site, sim):
     await site.ask("One?", [*text("A."), call], result_for(call, "Gone."), session="talk", tools=[ORDER_TOOL])
     assert sim.requests[0].results == ["Gone."]
     assert await texts(site) == ["One?", "A.\n\nB."]
+    for result, status in (("Edited.", 409), ("Gone.", 200)):
+        contents = "One?", [*text("A."), call], result_for(call, result), "B.", "Two?"
+        assert (await site.ask(*contents, session="talk", tools=[ORDER_TOOL])).status_code == status
 
 
 @pytest.mark.parametrize("sends_history", [True, False])
@@ -120,6 +124,16 @@ async def test_an_approval_is_decided_once(site, sim, session, decision, result)
     assert sim.requests[1].results[0].endswith(result)
     assert_each_reads_the_last(sim.requests)
     assert (await site.post(path, json=body, headers=as_user())).status_code == 409
+
+
+async def test_only_a_users_latest_sessions_are_kept_warm(sim, monkeypatch):
+    monkeypatch.setattr("symloop.server.named.MAX_HELD_PER_USER", 2)
+    async with in_process(sim, on(sim, Shop, cache=CachePolicy("ladder", keep_alive=True))) as site:
+        for name in ("a", "b", "a", "c"):
+            await site.ask(name, model="shop", session=name)
+        await sim.clock.sleep(300)
+    await sim.clock.sleep(3600)
+    assert sorted(request.prompt for request in sim.requests[4:]) == ["a", "c"]
 
 
 async def test_sessions_are_listed_read_and_deleted(site, sim):

@@ -25,7 +25,7 @@ function globalDefault(api) {
           "div",
           { class: "row" },
           cachingSwitch("global", "Prompt caching", own.enabled, (enabled) => change({ enabled }), { canInherit: false }),
-          tuning(own, own.strategies, "The agent's own", change),
+          tuning(own, own.strategies, "Per agent", change),
         ),
       ];
     },
@@ -48,10 +48,12 @@ function activity(api) {
   return view;
 }
 
+const day = (start) => new Date(start).toLocaleDateString("en-US", { month: "short", day: "numeric", timeZone: "UTC" });
+
 function charts(by, buckets) {
   const sum = (numbers) => numbers.reduce((total, number) => total + Number(number), 0);
   const rows = buckets.map(({ start, calls, cost_usd, saved_usd, misses }) => ({
-    when: by === "day" ? start.slice(0, 10) : `${start.slice(11, 16)} UTC`,
+    when: by === "day" ? day(start) : `${day(start)}, ${start.slice(11, 16)} UTC`,
     calls,
     cost: Number(cost_usd),
     saved: Number(saved_usd),
@@ -67,7 +69,7 @@ function charts(by, buckets) {
   return [
     figures({ "Saved by caching": dollars(total("saved")), Paid: dollars(total("cost")), "Model calls": count(total("calls")), Misses: count(total("misses")) }),
     barChart({ label: `Dollars each ${by}`, series: [["uncached", "Paid"], ["read", "Saved"]], bars: money, format: dollars, ends }),
-    total("misses") > 0 && barChart({ label: `Misses each ${by}`, series: [["miss", "Misses"]], bars: misses, format: count, ends }),
+    total("misses") > 0 && barChart({ label: `Misses each ${by}`, series: [["miss", "Misses"]], bars: misses, format: count, ends, isLow: true }),
     el("details", {}, el("summary", {}, "As a table, with causes"), table(["From", "Calls", "Paid", "Saved", "Misses"], active)),
   ];
 }

@@ -32,7 +32,7 @@ export function balances(rows) {
   return table(
     ["Budget", "Limit", "Spent", "Held", "Uncertain"],
     rows.map(({ label, limit, spent, held, uncertain, used }) => [
-      [label.replace(/^budget /, "").replaceAll("'", ""), el("meter", { value: used, high: 0.8, optimum: 0, "aria-label": "Share used" })],
+      [label.replace(/^budget '([^']*)'/, "$1"), el("meter", { value: used, high: 0.8, optimum: 0, "aria-label": "Share used" })],
       ...[limit, spent, held, uncertain].map((amount) => inUnitsOf(limit, amount)),
     ]),
   );

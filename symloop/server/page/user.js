@@ -107,7 +107,7 @@ function details({ steps, messages, cost_usd, approvals }) {
         ends: ["Step 1", bars.length >= 12 ? `Step ${bars.length}` : ""],
         flagName: "Miss",
       }),
-    el("ul", { class: "hint" }, missed.map(({ name, miss }) => el("li", {}, `${name}: ${words(miss.cause)}; ${miss.detail}`))),
+    el("ul", { class: "hint misses" }, missed.map(({ name, miss }) => el("li", { class: "key miss" }, `${name}: ${words(miss.cause)}; ${miss.detail}`))),
     el(
       "details",
       {},
