@@ -153,14 +153,14 @@ def main() -> None:
             report = asyncio.run(open_store(store).verify())
             assert report.ok, report.problem
 
-        print(f"\nAdded latency for one client, {SAMPLES} requests each. An fsync takes {fsync_ms(folder):.2f} ms.")
-        print(f"{'store':<8}{'request':<24}{'p50 ms':>9}{'p99 ms':>9}")
+        print(f"\nAdded latency for one client, {SAMPLES} requests each.")
+        print(f"{'store':<8}{'request':<24}{'p50 ms':>9}{'p99 ms':>9}{'one fsync, ms':>16}")
         for name, store in (("memory", "memory"), ("SQLite", f"sqlite:///{folder}/latency.db")):
             with servers(store) as urls:
                 for stream, has_session in ((False, False), (True, False), (True, True)):
                     request = ("streamed" if stream else "whole") + ", X-Session-Id" * has_session
                     figures = asyncio.run(added_latency(*urls, stream=stream, has_session=has_session))
-                    print(f"{name:<8}{request:<24}{figures}")
+                    print(f"{name:<8}{request:<24}{figures}{fsync_ms(folder):>16.2f}")
 
 
 if __name__ == "__main__":
