@@ -178,12 +178,12 @@ class Planner:
         """The planner as JSON. Unless it is `full`, it leaves out the digests that earlier snapshots hold."""
         return {
             "trail": self._trail.snapshot(full),
-            "sent": list(self._sent),
-            "held": [list(marker) for marker in self._held],
-            "ours": [list(marker) for marker in self._ours],
-            "entries": [list(entry) for entry in self._entries],
-            "pace": list(self._pace),
-            "waiting": self._waiting and list(self._waiting),
+            "sent": self._sent,
+            "held": self._held,
+            "ours": self._ours,
+            "entries": self._entries,
+            "pace": self._pace,
+            "waiting": self._waiting,
             "refreshable": self._refreshable,
         }
 

@@ -21,7 +21,7 @@ from symloop.models import Prices, find_model
 from symloop.models.catalog import checked_prices
 from symloop.providers.base import Account, Progress, Provider, Request
 from symloop.providers.failures import classify
-from symloop.providers.upload import unlogged, upload
+from symloop.providers.upload import Upload, unlogged
 from symloop.providers.wire import Briefing, Wire
 
 NO_CONVERSE = (
@@ -213,21 +213,18 @@ class SdkProvider(Provider):
             raise ProviderError("The stream closed before its final event.", kind="stream_closed", retryable=True)
         return response
 
-    async def _post(self, path: str, request: Request, **reading: Any) -> Any:
-        with unlogged():
-            return await self._post_once(path, request, reading)
-
-    async def _post_once(self, path: str, request: Request, reading: Mapping[str, Any]) -> Any:
-        # Never the SDK's retries, also on the user's client: each attempt needs a hold of its own.
-        options, client = {"max_retries": 0, "headers": request.headers}, self.client
+    async def _post(self, path: str, request: Request, **arguments: Any) -> Any:
+        client, headers = self.client, request.headers
         if self._own_client is None:
-            content, length = upload(request)
-            options["headers"] = {**request.headers, **length}
-            return await client.post(_url(client.base_url, path), content=content, options=options, **reading)
-        # These clients move the model into the URL or add fields, so they need a dict.
-        edits_body = re.search("Bedrock|Vertex|Azure", self.client_classes)
-        payload = {"body": json.loads(request.body)} if edits_body else {"content": request.body}
-        return await client.post(path, **payload, options=options, **reading)
+            arguments["content"] = upload = Upload(request.chunks)
+            path, headers = _url(client.base_url, path), {**headers, "Content-Length": str(upload.size)}
+        elif re.search("Bedrock|Vertex|Azure", self.client_classes):  # These move the model into the URL or add fields.
+            arguments["body"] = json.loads(request.body)
+        else:  # Its hooks may read or sign the body.
+            arguments["content"] = request.body
+        # Never the SDK's retries, also on the user's client: each attempt needs a hold of its own.
+        with unlogged():
+            return await client.post(path, options={"max_retries": 0, "headers": headers}, **arguments)
 
 
 @functools.lru_cache(maxsize=64)
