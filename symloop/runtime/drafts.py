@@ -97,7 +97,7 @@ def draft(run: Run, order: Order) -> Draft:
             run.emit(events.CacheNotice(run.id, notice.code, notice.message))
     output_tokens = output_limit(run, wire, order.purpose)
     is_watched = run.consumer is not None and order.purpose in ("step", "closing")
-    namespace = run.settings.cache_namespace
+    namespaces = [name for each in run.lineage() if (name := each.settings.cache_namespace)]
     return Draft(
         order,
         provider,
@@ -109,7 +109,7 @@ def draft(run: Run, order: Order) -> Draft:
         output_tokens,
         streamed=is_watched or output_tokens > MAX_UNSTREAMED_TOKENS,
         conversation=_opaque(run.session.user, run.session.id),
-        tenant=namespace and _opaque(namespace),
+        tenant=_opaque(*namespaces) if namespaces else None,
     )
 
 

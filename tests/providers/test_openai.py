@@ -247,3 +247,13 @@ async def test_a_strategy_that_marks_nothing_pays_for_no_implicit_write(sim, pro
 
     await agent_over(sim, protocol, cache=Nothing()).run("Hi")
     assert sim.requests[0].write_tokens == 0
+
+
+async def test_a_sub_agent_stays_in_its_parents_namespace(sim):
+    sim.script = lambda request: (
+        Call("helper", {"task": "Look"}) if "helper" in request.tools and not request.step else "Ok."
+    )
+    helper = agent_over(sim, "openai", name="helper").as_tool()
+    for tenant in ("a", "b", "a"):
+        await agent_over(sim, "openai", tools=[helper], cache_namespace=tenant).run("Go")
+    assert [request.read_tokens > 0 for request in sim.requests if request.prompt == "Look"] == [False, False, True]
