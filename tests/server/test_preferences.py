@@ -88,6 +88,30 @@ async def test_absent_keeps_null_clears_and_a_bad_value_changes_nothing(site):
     assert await put() == (True, "1h")
 
 
+async def test_what_was_read_can_be_changed_and_put_back(site):
+    for path, headers, field in ((GLOBAL, ADMIN, "enabled"), (SETTINGS, as_user(), "prompt_caching_enabled")):
+        changed = (await site.get(path, headers=headers)).json() | {field: False}
+        assert (await site.put(path, json=changed, headers=headers)).json() == changed
+
+
+async def test_a_sessions_override_is_inherit_on_or_off_under_any_of_its_names(site):
+    await site.ask("Hello", session="talk")
+    for field in ("enabled", "prompt_caching_enabled", "session_override"):
+        for value, stored in (("on", True), ("off", False), ("inherit", None), (False, False), (None, None)):
+            answer = (await site.put(TALK, json={field: value}, headers=as_user())).json()
+            assert answer["session_override"] is stored
+    # What was read has the inherited value in `enabled`, which must not become an override.
+    for bad in (
+        answer,
+        {"enabled": "no"},
+        {"enabled": 1},
+        {"enabled": []},
+        {"enabled": True, "session_override": None},
+    ):
+        assert (await site.put(TALK, json=bad, headers=as_user())).status_code == 400
+    assert (await site.get(TALK, headers=as_user())).json() == answer
+
+
 async def test_the_global_default_starts_on_and_is_the_librarys_own(site):
     preferences = Preferences(site.app.state.service.store)
     assert (await site.get(GLOBAL, headers=ADMIN)).json()["enabled"] is True

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Depends, Request, Response
-from pydantic import BaseModel, ConfigDict
+from fastapi import APIRouter, Request, Response
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 from symloop.cache import CachePolicy, resolve_policy, strategy_names
 from symloop.runtime.preferences import Preferences
@@ -17,6 +17,7 @@ from symloop.store import SessionInfo, SessionKey
 
 Json = dict[str, Any]
 _UNSET = CachePolicy()
+_SWITCH = {"inherit": None, "on": True, "off": False}
 
 router = APIRouter(prefix="/api")
 
@@ -33,11 +34,25 @@ class Change(BaseModel):
     ttl: str | None = None
 
 
-async def _change(request: Request) -> Json:
-    return parsed(Change, await request.body()).model_dump(exclude_unset=True)
+class SettingsChange(Change):
+    """A client may put back all that it read. These parts of that cannot be set."""
+
+    user: object = Field(None, exclude=True)
+    inherited: object = Field(None, exclude=True)
+    strategies: object = Field(None, exclude=True)
 
 
-Fields = Annotated[Json, Depends(_change)]
+class SessionChange(Change):
+    enabled: bool | None = Field(None, validation_alias=AliasChoices("prompt_caching_enabled", "session_override"))
+
+    @field_validator("enabled", mode="before")
+    @classmethod
+    def _from_word(cls, value: object) -> object:
+        return _SWITCH.get(value, value) if isinstance(value, str) else value
+
+
+async def _fields(shape: type[Change], request: Request) -> Json:
+    return parsed(shape, await request.body()).model_dump(exclude_unset=True)
 
 
 @router.get("/settings/prompt-caching", dependencies=ADMIN_ONLY)
@@ -47,8 +62,8 @@ async def global_preference(service: TheService) -> Json:
 
 
 @router.put("/settings/prompt-caching", dependencies=ADMIN_ONLY)
-async def set_global_preference(fields: Fields, service: TheService) -> Json:
-    await Preferences(service.store).update(fields)
+async def set_global_preference(request: Request, service: TheService) -> Json:
+    await Preferences(service.store).update(await _fields(SettingsChange, request))
     return await global_preference(service)
 
 
@@ -67,8 +82,8 @@ async def user_settings(user: AsUser, service: TheService) -> Json:
 
 
 @router.put("/user/settings")
-async def set_user_settings(user: AsUser, fields: Fields, service: TheService) -> Json:
-    await Preferences(service.store).update(fields, user=user.id)
+async def set_user_settings(user: AsUser, request: Request, service: TheService) -> Json:
+    await Preferences(service.store).update(await _fields(SettingsChange, request), user=user.id)
     return await user_settings(user, service)
 
 
@@ -79,7 +94,10 @@ async def session_preference(session_id: str, user: AsUser, service: TheService)
 
 
 @router.put("/sessions/{session_id}/prompt-caching", response_model=None)
-async def set_session_preference(session_id: str, user: AsUser, fields: Fields, service: TheService) -> Json | Response:
+async def set_session_preference(
+    session_id: str, user: AsUser, request: Request, service: TheService
+) -> Json | Response:
+    fields = await _fields(SessionChange, request)
     if await service.store.session_info(SessionKey(user.id, session_id)):
         await Preferences(service.store).update(fields, user=user.id, session=session_id)
     return await session_preference(session_id, user, service)
