@@ -105,11 +105,10 @@ def split_turn(messages: Iterable[Message]) -> tuple[list[Message], Turn]:
             if history:
                 _check_answers(history[-1].calls, results)
             continue
-        if turn is None:
-            raise Problem(400, "messages: The first message must be the user's.")
-        if not history:
+        if turn and not history:
             _check_answers([], turn.results)
-        history += turn.messages
+        # Chat applications open with the assistant's greeting, and some providers want the user to be first.
+        history += turn.messages if turn else [Message.note("The conversation begins.")]
         history.append(Message("assistant", tuple(blocks)))
         turn = None
     if turn is None:

@@ -69,7 +69,8 @@ def invalid_fields(errors: Iterable[Mapping[str, Any]]) -> Problem:
 def _from_provider(error: ProviderError) -> Problem:
     # Only the label: the provider's own words may concern our key or our account.
     if error.blames_request:
-        return Problem(400, f"The model's provider rejected the request ({error.kind}). It may be too long.")
+        guess = "It may be too long, or hold a tool schema or a file that the model cannot take."
+        return Problem(400, f"The model's provider rejected the request ({error.kind}). {guess}")
     status = 503 if error.retryable and error.status in (429, 503, 529) else 502
     message = f"The model's provider failed ({error.kind})."
     return Problem(status, message, retry=error.retryable, retry_after_s=error.retry_after_s)

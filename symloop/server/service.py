@@ -89,7 +89,8 @@ class Service:
                 async with self.sessions.turn(agent, SessionKey(user.id, session_id), ask) as turn:
                     return await run(session_id, turn)
             unnamed = Unnamed(self._live, self.store, user.id, ask)
-            answer = await run(await unnamed.open(agent), Turn(blocks=ask.turn.blocks))
+            async with unnamed.open(agent) as session:
+                answer = await run(session, Turn(blocks=ask.turn.blocks))
             if answer.result.approvals:  # The decision comes in another request, which needs an id.
                 stored = await self.sessions.adopt(answer.result.session, ask.agent)
                 return answer._replace(session_id=stored.id, result=replace(answer.result, approvals=stored.approvals))

@@ -7,7 +7,8 @@ what the client has seen. For other replicas, and for a restart, the store keeps
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from cachetools import TTLCache
 
@@ -18,7 +19,8 @@ from symloop.runtime.sessions import GENERATED
 from symloop.server.ask import Answer, Ask
 from symloop.server.history import Digest, as_records
 from symloop.server.problems import Problem
-from symloop.session import Session, Step, decode, encode
+from symloop.session import Compaction, Session, Step, decode, encode
+from symloop.session.history import transcript
 from symloop.store import Store
 
 MAX_LIVE_BYTES = 256 * 2**20
@@ -42,18 +44,27 @@ class Unnamed:
         self._last_reply = self._digest.add(ask.history[-1:])
         self._this_request = self._digest.add(self._new)
 
-    async def open(self, agent: Agent) -> Session:
+    @asynccontextmanager
+    async def open(self, agent: Agent) -> AsyncIterator[Session]:
         """The session, with all of the request in it except the user's new blocks."""
         ask = self._ask
         if ask.turn.results and not ask.history:
             raise Problem(400, "messages: Tool results need the calls before them, or an X-Session-Id.")
         # Taken out, so that a second request with the same history is a branch with a session of its own.
-        session = self._live.pop(self._last_reply, None)
-        missing = ask.before_prompt[len(ask.history) if session else 0 :]
-        session = session or await self._from_bookmark()
+        live = self._live.pop(self._last_reply, None)
+        as_found = list(live.log) if live else []
+        session = live or await self._from_bookmark()
+        missing = ask.before_prompt[len(ask.history) if live else 0 :]
         session.extend(as_records(missing, agent.max_tool_output_chars))
         self._start = session.length
-        return session
+        try:
+            yield session
+        except BaseException:
+            if live:  # The client will ask again, and cannot send what it never saw.
+                restored = Session(live.id, live.user)
+                restored.extend(as_found)
+                self._live[self._last_reply] = restored
+            raise
 
     async def remember(self, answer: Answer) -> None:
         session = answer.result.session
@@ -85,7 +96,9 @@ class Unnamed:
 
 def _size(session: Session) -> int:
     """Roughly. Each block is kept twice: as it came, and as it is sent."""
-    blocks = [block for message in session.messages for block in message.blocks]
+    is_compacted = any(isinstance(record, Compaction) for record in session.log)
+    messages = transcript(session.log) if is_compacted else session.messages  # The log keeps what a summary replaced.
+    blocks = [block for message in messages for block in message.blocks]
     return min(_SESSION_OVERHEAD_BYTES + 2 * sum(map(_block_bytes, blocks)), MAX_LIVE_BYTES)
 
 

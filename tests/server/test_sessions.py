@@ -40,6 +40,26 @@ async def test_a_conversation_without_an_id_is_not_stored_and_can_branch(site, s
     assert (await site.get("/api/sessions", headers=as_user())).json()["sessions"] == []
 
 
+async def test_a_failed_request_without_an_id_loses_nothing_that_the_client_never_saw(site, sim):
+    sim.script = [Call("lookup", {"order": 7}), "A.", Fault.status(529), "B."]
+    await site.ask("One?", model="shop")
+    assert [(await site.ask("One?", "A.", "Two?", model="shop")).status_code for _ in range(2)] == [503, 200]
+    assert unmarked(sim.requests[3]) == unmarked(sim.requests[2])
+    assert_each_reads_the_last([sim.requests[1], sim.requests[3]])
+
+
+@pytest.mark.parametrize("session", ["talk", None])
+async def test_a_conversation_may_open_with_the_assistants_greeting(site, sim, session):
+    sim.script, messages = ["A.", "B."], [{"role": "assistant", "content": "How can I help?"}]
+    for question in ("One?", "Two?"):
+        messages.append({"role": "user", "content": question})
+        reply = (await site.ask(messages=messages, session=session)).raise_for_status().json()
+        messages.append({"role": "assistant", "content": reply["content"]})
+    said = [message["content"] for message in unmarked(sim.requests[1])[1:]]
+    assert said == [text(each) for each in ("How can I help?", "One?", "A.", "Two?")]
+    assert_each_reads_the_last(sim.requests)
+
+
 def text(words):
     return [{"type": "text", "text": words}]
 
@@ -105,6 +125,17 @@ async def test_a_client_can_send_the_history_that_a_summary_has_replaced(sim):
             history += [f"Turn {turn}", reply["content"][0]["text"]]
         assert "summary" in [step["purpose"] for step in (await shown(site))["steps"]]
         assert await texts(site) == history
+
+
+async def test_what_a_summary_has_replaced_still_counts_against_the_limit_on_memory(sim):
+    sim.script, history, sizes = lambda request: "Noted. " * 200, [], []
+    async with in_process(sim, on(sim, Shop, compact_at_tokens=3000)) as site:
+        for turn in range(6):
+            reply = (await site.ask(*history, f"Turn {turn}", model="shop")).json()
+            history += [f"Turn {turn}", reply["content"][0]["text"]]
+            sizes.append(site.app.state.service._live.currsize)
+    assert b"Turn 0" not in sim.requests[-1].raw
+    assert sizes == sorted(set(sizes))
 
 
 @pytest.mark.parametrize("session", ["talk", None])
