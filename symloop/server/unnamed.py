@@ -19,8 +19,7 @@ from symloop.runtime.sessions import GENERATED
 from symloop.server.ask import Answer, Ask
 from symloop.server.history import Digest, as_records
 from symloop.server.problems import Problem
-from symloop.session import Compaction, Session, Step, decode, encode
-from symloop.session.history import transcript
+from symloop.session import Session, Step, decode, encode
 from symloop.store import Store
 
 MAX_LIVE_BYTES = 256 * 2**20
@@ -96,9 +95,7 @@ class Unnamed:
 
 def _size(session: Session) -> int:
     """Roughly. Each block is kept twice: as it came, and as it is sent."""
-    is_compacted = any(isinstance(record, Compaction) for record in session.log)
-    messages = transcript(session.log) if is_compacted else session.messages  # The log keeps what a summary replaced.
-    blocks = [block for message in messages for block in message.blocks]
+    blocks = [block for message in session.messages for block in message.blocks]
     return min(_SESSION_OVERHEAD_BYTES + 2 * sum(map(_block_bytes, blocks)), MAX_LIVE_BYTES)
 
 

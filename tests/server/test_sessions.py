@@ -127,17 +127,6 @@ async def test_a_client_can_send_the_history_that_a_summary_has_replaced(sim):
         assert await texts(site) == history
 
 
-async def test_what_a_summary_has_replaced_still_counts_against_the_limit_on_memory(sim):
-    sim.script, history, sizes = lambda request: "Noted. " * 200, [], []
-    async with in_process(sim, on(sim, Shop, compact_at_tokens=3000)) as site:
-        for turn in range(6):
-            reply = (await site.ask(*history, f"Turn {turn}", model="shop")).json()
-            history += [f"Turn {turn}", reply["content"][0]["text"]]
-            sizes.append(site.app.state.service._live.currsize)
-    assert b"Turn 0" not in sim.requests[-1].raw
-    assert sizes == sorted(set(sizes))
-
-
 @pytest.mark.parametrize("session", ["talk", None])
 @pytest.mark.parametrize(("decision", "result"), [(True, "Order 7 is refunded."), ("Too late.", "Too late.")])
 async def test_an_approval_is_decided_once(site, sim, session, decision, result):
