@@ -91,13 +91,12 @@ class _Audit:
     def _check_entries(self, tally: Tally) -> None:
         head_count = int(self._earlier_head.partition(":")[0]) if self._earlier_head else -1
         head_then = self._head()
-        for entry in _entries(self._snapshot.tx, 0):
+        for entry in _entries(self._snapshot.tx, -LAST_POSITION - 1):
             if not self._count and self._snapshot.forgetful:
                 self._whole = entry.position == 1
-            if self._snapshot.gapless and self._whole and entry.position != self._count + 1:
-                raise _Fault(f"Entry {self._count + 1} was removed.", self._count + 1)
             try:
                 fields = json.loads(entry.body)
+                self._check_position(entry, fields)
                 self._digest.update(self._follow(entry, fields).encode())
                 _count_entry(tally, fields)
             except _MALFORMED:
@@ -112,6 +111,21 @@ class _Audit:
             raise _Fault(f"The ledger was cut off: it has {self._count} entries, and had {head_count} at that head.")
         if self._earlier_head and head_then != self._earlier_head:
             raise _Fault(f"The first {head_count} entries are not those that the head stands for.")
+
+    def _check_position(self, entry: Entry, fields: dict[str, Any]) -> None:
+        """Where positions are signed, they also fix the order of the chains among each other."""
+        expected, signed = self._count + 1, fields.get("position", entry.position)
+        if not (self._snapshot.gapless and self._whole) or entry.position == signed == expected:
+            return
+        key = tip.key if (tip := self._tips.get(fields["chain"])) else None
+        if not any(_is_signed(entry, each) for each in ([key] if key else self._trusted)):
+            raise _edited(entry)
+        if signed < expected:
+            raise _Fault(f"Entry {entry.position} was repeated: it was written as entry {signed}.", entry.position)
+        mark = f',"position":{expected},'
+        if signed == expected or any(mark in later.body for later in _entries(self._snapshot.tx, entry.position)):
+            raise _Fault(f"Entry {expected} was reordered: it is not in the place that it was written to.", expected)
+        raise _Fault(f"Entry {expected} was removed.", expected)
 
     def _follow(self, entry: Entry, fields: dict[str, Any]) -> str:
         """Check that an entry continues its chain, and return its link."""

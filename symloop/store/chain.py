@@ -44,8 +44,9 @@ class Chain:
         self._length = 0
         self._prev = public_key(key)  # The first entry names the key that signs the chain.
 
-    def sign(self, entry: dict[str, Any], now: float) -> tuple[str, bytes]:
+    def sign(self, entry: dict[str, Any], now: float, position: int | None = None) -> tuple[str, bytes]:
         place = f'"chain":"{self._id}","seq":{self._length + 1},"prev":"{self._prev}","at_ms":{int(now * 1000)}'
+        place += f',"position":{position}' if position else ""
         body = f"{{{place},{to_json(entry)[1:]}"
         signed = body.encode()
         signature = self.key.sign(signed)

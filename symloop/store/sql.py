@@ -54,6 +54,10 @@ class Connection(ABC):
     def query(self, *statements: Statement) -> list[Any]:
         """Run the statements, and return the rows of the last."""
 
+    def next_position(self) -> int | None:
+        """Where the next entry will go, if no other writer can get there first."""
+        return None
+
     @abstractmethod
     def is_alive(self, writer: str) -> bool: ...
 
@@ -76,6 +80,7 @@ class SqlTransaction(Transaction):
         self._changed: dict[str, Any] = {}
         self._entries: list[tuple[str, bytes]] = []
         self._records: list[tuple[str, int, bytes]] = []
+        self._position: int | None = None
 
     def begin(self, locks: Sequence[str], reads: Sequence[str]) -> None:
         self.now, found = self._connection.begin(locks, reads)
@@ -112,7 +117,8 @@ class SqlTransaction(Transaction):
         return [_decode(key, value, kind) for key, value in page]
 
     def sign(self, entry: dict[str, Any]) -> None:
-        self._entries.append(self._chain().sign(entry, self.now))
+        self._position = self._position + 1 if self._position else self._connection.next_position()
+        self._entries.append(self._chain().sign(entry, self.now, self._position))
 
     def entries(self, after: int, before: int, limit: int, newest_first: bool) -> list[Entry]:
         sql = "SELECT position, body, signature FROM symloop_entries WHERE position > ? AND position < ?"

@@ -161,6 +161,9 @@ class _SQLiteConnection(Connection):
             cursor = self._db.execute(sql, values)
         return cursor.fetchall()
 
+    def next_position(self) -> int:
+        return int(self._db.execute("SELECT coalesce(max(position), 0) + 1 FROM symloop_entries").fetchone()[0])
+
     def is_alive(self, writer: str) -> bool:
         return _is_locked(self._writers / escape(writer))
 

@@ -52,6 +52,11 @@ TAMPERING = [
     ([f"DELETE FROM {ENTRIES} WHERE position = 10"], "cut from the end"),
     (swap(4, 6), "Entry 4 was reordered"),
     (swap(1, 2), "Entry 1 was reordered"),
+    ([f"UPDATE {ENTRIES} SET position = 99 WHERE position = 4"], "Entry [45] was reordered"),
+    (
+        [f"INSERT INTO {ENTRIES} SELECT 0, body, signature FROM {ENTRIES} WHERE position = 3"],
+        "Entry [01] was reordered",
+    ),
     ([f"INSERT INTO {ENTRIES} SELECT 11, body, signature FROM {ENTRIES} WHERE position = 3"], "Entry 11 was repeated"),
     (edit_row("pot/", "30000000", "0"), "'pot/name=team' is not what"),
     (edit_row("pot/", "[", "{"), "cannot be read"),
@@ -197,3 +202,12 @@ def test_public_keys_are_read_as_editors_save_them(tmp_path):
     path.write_text("ab" * 32, encoding="utf-16")
     with pytest.raises(ConfigError, match=r"Line 1 of .*UTF-8"):
         read_public_keys(path)
+
+
+@on_sqlite
+async def test_entries_of_two_chains_cannot_change_places(store, url):
+    await spend(store, TEAM)
+    await store.rotate_key()
+    await spend(store, TEAM)
+    sql(url, *swap(3, 4))
+    assert (await store.verify()).problem.startswith("Entry 3 was reordered")
