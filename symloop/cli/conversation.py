@@ -162,5 +162,8 @@ def _ask_about(approvals: tuple[Approval, ...]) -> Mapping[str, bool | str]:
         except EOFError:
             note()
             return {}
+        except KeyboardInterrupt:
+            note()
+            raise
         decisions[approval.id] = {"y": True, "yes": True, "n": False, "no": False}.get(answer.lower(), answer)
     return decisions

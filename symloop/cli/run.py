@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -62,7 +63,7 @@ def run(
     if code is ExitCode.AWAITING_APPROVAL:
         talk.suggest_decisions()
     elif code is ExitCode.BUDGET_EXHAUSTED:
-        talk.suggest("To resume, with a higher --budget or after `symloop budget top-up`", "run")
+        talk.suggest(f"To resume, {'with a higher --budget' if budget else 'once the budget is raised'}", "run")
     elif code in (ExitCode.INTERRUPTED, ExitCode.FAILED, ExitCode.MAX_STEPS, ExitCode.TRUNCATED):
         talk.suggest("To resume", "run")
     elif talk.has_begun and talk.store.durable:
@@ -131,7 +132,9 @@ def _chat_in_terminal(talk: Conversation, must_exist: bool) -> ExitCode:
             return ExitCode.DONE
         if line.strip() in ("/exit", "/quit"):
             return ExitCode.DONE
-        if line.strip():
+        if re.fullmatch(r"/(?!resume$)[a-z]+", line.strip()):  # A mistyped command is not worth a paid turn.
+            note("The commands are /resume and /exit.", "dim")
+        elif line.strip():
             code = talk.turn(None if line.strip() == "/resume" else line)
     return code
 

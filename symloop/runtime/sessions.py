@@ -87,7 +87,8 @@ class Sessions:
             return list(found.log)
         records = await self._kept.read_session(key_of(found))
         if records is None:
-            raise SessionError(f"There is no session {found.id!r}{f' of user {found.user!r}' * bool(found.user)}.")
+            whose = f"of user {found.user!r}" if found.user else "without a user. If it has one, name that user"
+            raise SessionError(f"There is no session {found.id!r} {whose}.")
         return [decode(record) for record in records]
 
     async def get(self, session: Session | str, *, user: str | None = None) -> Session:
