@@ -11,7 +11,7 @@ from symloop.messages import ToolCall
 from symloop.usage import Usage
 
 if TYPE_CHECKING:
-    from symloop.cache import Miss, Policy
+    from symloop.cache import Miss, Notice, Policy
     from symloop.session import Session
 
 
@@ -53,3 +53,5 @@ class Result:
     approvals: tuple[Approval, ...] = ()
     tool_errors: tuple[BaseException, ...] = ()
     """What tools raised, other than `ToolError`. The model saw only the types."""
+    notices: tuple[Notice, ...] = ()
+    """Why caching did less than was asked, such as a prompt under the model's minimum."""

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 from symloop.cache import (
@@ -32,15 +33,20 @@ class Adaptive:
             return ()
         habits = Habits(layout.learned)
         ttl = layout.ttl or _ttl(layout, habits)
-        points = _writing(layout) if layout.ttl or _will_be_read(layout, habits, ttl) else _reading(layout, habits, ttl)
+        points = _writing(layout) if layout.ttl or _will_be_read(layout, habits, ttl) else _reading(layout, held)
+        shared = {} if layout.entries else habits.starts.shared_points(layout)
         indexes: list[int] = []
-        for index in points:
+        for index in chain(islice(points, 1), shared, points):
             if index not in indexes and (index == AUTOMATIC or layout.blocks[index].markable):
                 indexes.append(index)
                 if len(indexes) == layout.slots:
                     break
+        # What others will come for can outlive the rest. A longer TTL may not follow a shorter one.
+        lasts_to = -1 if layout.ttl else max((at for at in shared if shared[at] != layout.rules.ttls[0]), default=-1)
         tools = range(len(layout.tools) if layout.tools_ttl else 0)
-        return tuple([Marker(index, None if index in tools else ttl) for index in indexes])
+        return tuple(
+            [Marker(at, None if at in tools else shared[lasts_to] if 0 <= at <= lasts_to else ttl) for at in indexes]
+        )
 
     def refresh(self, wait: Wait) -> bool:
         expires_s = wait.idle_s + REFRESH_MARGIN_S
@@ -82,13 +88,16 @@ def _within_reach(layout: Layout, entry: int, tail: int) -> int:
     return block.index if block and block.index >= entry and layout.tokens(tail) < 2 * layout.tokens(reach) else tail
 
 
-def _reading(layout: Layout, habits: Habits, ttl: str) -> Iterator[int]:
+def _reading(layout: Layout, held: Markers) -> Iterator[int]:
     """Where to mark a request whose new messages will not be read again."""
-    if layout.entries and (reader := layout.reader_of(layout.entries[-1].index)):
-        yield reader.index
-    elif layout.entries and layout.needs_automatic:
-        yield AUTOMATIC
-    if layout.entries or habits.chance_of_warm_start() >= _break_even(layout, ttl):
+    entry = layout.entries[-1].index if layout.entries else None
+    if held and (entry is None or held[-1].index > entry):
+        yield held[-1].index  # It seems to have expired, but forks of this conversation may be keeping it warm.
+    if entry is not None:
+        if reader := layout.reader_of(entry):
+            yield reader.index
+        elif layout.needs_automatic:
+            yield AUTOMATIC
         yield from head_points(layout)
 
 
@@ -110,7 +119,7 @@ def _ttl(layout: Layout, habits: Habits) -> str:
     short, long = layout.rules.ttls[0], layout.tools_ttl or layout.rules.ttls[-1]
     entry = layout.entries[-1] if layout.entries else None
     total, live = layout.tokens(len(layout.blocks) - 1), layout.tokens(entry.index) if entry else 0
-    if entry and 2 * live > total:
+    if entry and entry.index >= layout.first_message and 2 * live > total:
         return min(entry.ttl, long, key=ttl_seconds)
     rates = layout.rates
     saving = rates.write_at(short) - rates.read

@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any
 
 from symloop.cache import Observation, Opened, Pace, WaitBegan, WaitEnded, WaitKind
+from symloop_strategies.starts import Starts
 from symloop_strategies.tally import Tally
 
 # Waits are told apart by the requests made so far. Short agents stop at a fixed step, and long sessions tend to go on.
@@ -18,18 +19,19 @@ _OTHER_STAGES = 0.2
 _AGENT_WAITS = 15
 # Writes are presumed to be read this many times before any evidence: a needless one costs less than a lost one.
 _PRESUMED_READS = 8
-_RECENT_HEADS, _HEAD_LIFE_S, _HEAD_MEMORY = 8, 300, 200
+# Whatever the averages say, writing starts again after one prompt read, until this many in a row have gone unread.
+_UNREAD_IN_A_ROW, _PROMPT_S = 3, 300
 
 
 class Habits:
-    """A view of the learned JSON: a tally for each kind of wait and stage, and how often conversations start warm."""
+    """A view of the learned JSON: a tally for each kind of wait and stage, and what conversations start with."""
 
     def __init__(self, learned: Mapping[str, Any] | None) -> None:
         self._learned = learned or {}
 
     def with_observation(self, seen: Observation) -> dict[str, Any]:
         if isinstance(seen, Opened):
-            return {**self._learned, "heads": self._heads_with(seen)}
+            return {**self._learned, "starts": self.starts.with_start(seen)}
         key = _key(seen.kind, seen.pace.steps)
         tally = self._tally(key)
         # A person may never answer, so that wait counts from its start. A tool that is still running says nothing.
@@ -37,10 +39,17 @@ class Habits:
             tally = tally.with_wait()
         if isinstance(seen, WaitEnded):
             tally = tally.with_end(seen.gap_s, seen.shared)
-        return {**self._learned, key: [tally.unended, list(tally.ended), list(tally.reused)]}
+        unread = self._unread(key) + 1 if isinstance(seen, WaitBegan) else self._unread(key)
+        if isinstance(seen, WaitEnded) and seen.gap_s < _PROMPT_S and seen.shared > 0.5:
+            unread = 0
+        return {**self._learned, key: [tally.unended, list(tally.ended), list(tally.reused), min(unread, 99)]}
+
+    @property
+    def starts(self) -> Starts:
+        return Starts(self._learned.get("starts"))
 
     def of_agent(self, kind: WaitKind) -> Tally:
-        return reduce(Tally.plus, (Tally(*row) for key, row in self._learned.items() if key.startswith(kind)), Tally())
+        return reduce(Tally.plus, (self._tally(key) for key in self._learned if key.startswith(kind)), Tally())
 
     def expected(self, kind: WaitKind, steps: int) -> Tally:
         """The waits of any conversation that has come this far."""
@@ -54,31 +63,23 @@ class Habits:
 
     def pauses_are_known(self) -> bool:
         """Whether any conversation has come back from a long wait."""
-        return any(any(Tally(*row).reused[1:]) for key, row in self._learned.items() if key != "heads")
+        return any(any(row[2][1:]) for key, row in self._learned.items() if key != "starts")
 
     def chance_of_read(self, steps: int, lifetimes_s: Mapping[WaitKind, float]) -> float:
         """That the request after number `steps` comes in time and repeats it."""
         reads = waits = float(_PRESUMED_READS)
         for kind, lifetime_s in lifetimes_s.items():
-            tally = self._tally(_key(kind, steps))
+            if (key := _key(kind, steps)) in self._learned and self._unread(key) < _UNREAD_IN_A_ROW:
+                return 1.0
+            tally = self._tally(key)
             reads, waits = reads + tally.reads(lifetime_s), waits + tally.waits
         return reads / waits
 
-    def chance_of_warm_start(self) -> float:
-        """That another conversation soon starts with the same tools and instructions."""
-        opened, warm, _ = self._learned.get("heads", (0, 0, {}))
-        return float(warm + _PRESUMED_READS) / float(opened + _PRESUMED_READS)
-
     def _tally(self, key: str) -> Tally:
-        return Tally(*self._learned.get(key, ()))
+        return Tally(*self._learned.get(key, ())[:3])
 
-    def _heads_with(self, seen: Opened) -> list[Any]:
-        opened, warm, recent = self._learned.get("heads", (0, 0, {}))
-        # Judged by the digest too, since a head that is no longer marked is never reported as read.
-        in_time = seen.head in recent and abs(seen.at - recent[seen.head]) < _HEAD_LIFE_S
-        latest = sorted({**recent, seen.head: seen.at}.items(), key=lambda head: head[1])[-_RECENT_HEADS:]
-        fade = 0.5 if opened > _HEAD_MEMORY else 1
-        return [opened * fade + 1, warm * fade + (seen.warm or in_time), dict(latest)]
+    def _unread(self, key: str) -> int:
+        return int(self._learned[key][3]) if key in self._learned else 0
 
 
 def own_waits(kind: WaitKind, pace: Pace) -> Tally:

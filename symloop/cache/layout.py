@@ -119,6 +119,11 @@ class Layout:
         return block if block and block.index >= self._outline.head_count else None
 
     @property
+    def prefixes(self) -> dict[int, str]:
+        """Digests, by block, of the tools, some layers and the last messages, to recognise in other conversations."""
+        return self._outline.shareable(self._length)
+
+    @property
     def can_be_automatic(self) -> bool:
         """Whether `Marker(AUTOMATIC)` is legal, and would land on a block that will be sent again."""
         return self.rules.automatic and self._length == len(self._outline)

@@ -63,6 +63,17 @@ class Outline:
         """The block that the provider's own marker lands on."""
         return next((block.index for block in reversed(self.blocks) if block.kind != "thinking"), 0)
 
+    def prefix_digest(self, index: int) -> str:
+        """The same in any conversation that starts with the same blocks, up to this one."""
+        digest = self.blocks[index].digest
+        return digest if index < self.head_count else self.head_digest + digest
+
+    def shareable(self, length: int) -> dict[int, str]:
+        """The digests of the prefixes that conversations most often have in common, by their last block."""
+        layers, messages = range(self.tool_count, self.head_count), range(self.head_count, length)
+        indexes = (*range(self.tool_count)[-1:], *layers[:2], *layers[-4:], *messages[-3:])
+        return {index: self.prefix_digest(index) for index in indexes}
+
     def add(
         self, kind: BlockKind, tokens: int, digest: bytes, markable: bool, label: str = "", own: bytes = b""
     ) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -34,9 +34,8 @@ class Plan:
     automatic: str | None
     """The TTL of the provider's own marker, when the request asks for one."""
     notices: tuple[Notice, ...]
-    cold_prefix: Hashable | None
-    """Equal among requests that would write the same prefix; None when this conversation has it cached."""
-    cold_prefix_ttl_s: int
+    cold_prefixes: Mapping[Hashable, int]
+    """What it would write, named alike in any request that would write the same."""
     purpose: Purpose
     policy: Policy
     chosen: Markers
@@ -118,14 +117,13 @@ def limits(layout: Layout, outline: Outline, policy: Policy) -> list[Notice]:
     return notices
 
 
-def cold_prefix(layout: Layout, outline: Outline, markers: Sequence[Marker]) -> tuple[Hashable | None, int]:
-    """The marked tools and instructions, or failing those the first marked message, if it may be cacheable."""
+def cold_prefixes(layout: Layout, outline: Outline, markers: Sequence[Marker]) -> dict[Hashable, int]:
+    """The marked prefixes that may be cacheable, with their TTLs in seconds, unless the conversation has an entry."""
     if layout.entries:
-        return None, 0
-    minimum = layout.rules.min_tokens or 0
-    cacheable = [marker for marker in markers if layout.tokens(marker.index) * _ESTIMATE_ERROR >= minimum]
-    if not cacheable:
-        return None, 0
-    index, ttl = next((marker for marker in reversed(cacheable) if marker.index < outline.head_count), cacheable[0])
-    settings = frozenset(outline.settings.items())
-    return (outline.model.name, settings, outline.head_digest, outline.blocks[index].digest), ttl_seconds(ttl)
+        return {}
+    minimum, settings = layout.rules.min_tokens or 0, frozenset(outline.settings.items())
+    return {
+        (outline.model.name, settings, outline.prefix_digest(index)): ttl_seconds(ttl)
+        for index, ttl in markers
+        if layout.tokens(index) * _ESTIMATE_ERROR >= minimum
+    }

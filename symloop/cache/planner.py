@@ -1,6 +1,6 @@
 """One conversation's cache decisions.
 
-- `plan` changes nothing, since the attempt may fail. Only `record` moves the planner on.
+- `plan` changes nothing, since the attempt may fail. `record` moves the planner on.
 - What it remembers is a belief about the provider's cache. A wrong one may cost money, never validity.
 - No call's work grows with the history.
 """
@@ -15,7 +15,7 @@ from symloop.cache.layout import Entry, Layout
 from symloop.cache.markers import AUTOMATIC, Marker, Markers
 from symloop.cache.misses import Cause, Miss, what_changed
 from symloop.cache.outline import Outline
-from symloop.cache.plan import Plan, Purpose, callers_markers, checked, cold_prefix, joined, limits
+from symloop.cache.plan import Plan, Purpose, callers_markers, checked, cold_prefixes, joined, limits
 from symloop.cache.policy import Policy, known_to
 from symloop.cache.trail import Trail
 from symloop.cache.waits import (
@@ -59,6 +59,7 @@ class Planner:
         self._pace = Pace()
         self._waiting: _Waiting | None = None
         self._refreshable = False
+        self._has_opened = False
         self._observations: list[Observation] = []
 
     def plan(
@@ -102,13 +103,11 @@ class Planner:
         notices = limits(layout, outline, policy) if purpose == "step" else []
         markers = joined(callers, ours, outline, notices) if callers else ours.copy()
         automatic = markers.pop().ttl if markers and markers[-1].index == AUTOMATIC else None
-        cold, cold_ttl_s = cold_prefix(layout, outline, markers)
         return Plan(
             tuple(markers),
             automatic,
             tuple(notices),
-            cold,
-            cold_ttl_s,
+            cold_prefixes(layout, outline, markers),
             purpose,
             policy,
             tuple(chosen),
@@ -117,6 +116,14 @@ class Planner:
             shared,
             lasting,
         )
+
+    def open(self, outline: Outline, plan: Plan, now: float) -> None:
+        """Take note of a first request. Done before it is sent, this tells runs that start with it of each other."""
+        if not (self._pace.steps or self._has_opened):
+            digests = outline.shareable(plan.lasting)
+            head = tuple([digest for index, digest in digests.items() if index < outline.head_count])
+            self._observe(Opened(head, tuple(digests.values())[len(head) :], now))
+            self._has_opened = True
 
     def record(self, outline: Outline, plan: Plan, usage: Usage | None, *, started_at: float) -> Miss | None:
         """Take note of a request that succeeded, and say why if it read less than it should have."""
@@ -131,7 +138,7 @@ class Planner:
                 price = (usage and outline.model.cost(usage)) or self._sent.refresh_price
                 self._waiting = waiting._replace(refreshes=waiting.refreshes + 1, spent=waiting.spent + price)
             return miss
-        self._end_wait(outline, plan, usage, started_at)
+        self._end_wait(outline, plan, started_at)
         self._trail.follow(outline, plan.shared)
         self._sent = sent_by(outline, plan, marked, usage, self._sent.scale, started_at)
         self._refreshable = plan.policy.refreshes
@@ -265,11 +272,10 @@ class Planner:
             return Cause.BEYOND_LOOKBACK, f"no marker looks back as far as the entry at block {entry.index + 1}"
         return Cause.PROVIDER, "the entry was live and in reach, and the provider did not serve it"
 
-    def _end_wait(self, outline: Outline, plan: Plan, usage: Usage | None, now: float) -> None:
+    def _end_wait(self, outline: Outline, plan: Plan, now: float) -> None:
         sent, (steps, turns, pauses) = self._sent, self._pace
-        if not steps:
-            self._observe(Opened(outline.head_digest, now, bool(usage and usage.cache_read_tokens)))
-        elif self._waiting:
+        self.open(outline, plan, now)
+        if steps and self._waiting:
             kind: WaitKind = "user" if self._waiting.on_person else "tool"
             gap_s, ttls = max(0.0, now - sent.started_at), outline.model.rules.ttls
             shared = 1.0

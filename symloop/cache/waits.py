@@ -51,13 +51,13 @@ class Wait(NamedTuple):
 
 
 class Opened(NamedTuple):
-    """A conversation has made its first request."""
+    """A conversation is making its first request. The digests are those of `Layout.prefixes`."""
 
-    head: str
-    """A digest of its tools and instructions."""
+    head: tuple[str, ...]
+    """Of prefixes that end in the tools or instructions, shallowest first."""
+    prompt: tuple[str, ...]
+    """Of those that end in the messages."""
     at: float
-    warm: bool
-    """Whether it read what another conversation had written."""
 
 
 class WaitBegan(NamedTuple):

@@ -207,6 +207,9 @@ class SdkProvider(Provider):
             self.path, request, cast_to=object, stream=True, stream_cls=self.sdk.AsyncStream[object]
         )
         async with events:
+            # A lead streams for its followers' sake, without the user asking, so the server may not be able to.
+            if events.response.headers.get("content-type", "").startswith("application/json"):
+                return json.loads(await events.response.aread())
             async for event in events:
                 assembler.feed(event)
         if (response := assembler.response()) is None:

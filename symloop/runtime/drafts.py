@@ -93,7 +93,8 @@ def draft(run: Run, order: Order) -> Draft:
         purpose="step" if order.purpose == "closing" else order.purpose,
     )
     for notice in (*notices, *plan.notices):
-        if run.allows(("notice", notice.code), 1):
+        if notice.code not in run.notices:
+            run.notices[notice.code] = notice
             run.emit(events.CacheNotice(run.id, notice.code, notice.message))
     output_tokens = output_limit(run, wire, order.purpose)
     is_watched = run.consumer is not None and order.purpose in ("step", "closing")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -19,36 +19,44 @@ from symloop.clock import Clock
 MAX_WAIT_S = 10.0
 
 _lock = threading.Lock()
-_leads: LRUCache[Hashable, Lead] = LRUCache(maxsize=1024)
+_leads: LRUCache[Hashable, tuple[Lead, float]] = LRUCache(maxsize=4096)
+"""For each prefix, who writes it, and until when it is then warm."""
 
 
 @dataclass(eq=False)
 class Lead:
-    warm_until: float
     followers: int = 0
     wrote: Future[bool] = field(default_factory=Future)
+
+    def __post_init__(self) -> None:
+        self.wrote.set_running_or_notify_cancel()  # A follower that gives up must not cancel it.
 
     def end(self, *, wrote: bool) -> None:
         if not self.wrote.done():
             self.wrote.set_result(wrote)
 
 
-async def lead_or_follow(prefix: Hashable, ttl_s: float, clock: Clock) -> Lead | None:
-    """Returns a lead, which the caller must end, or None once the prefix is warm or the wait is up."""
+async def lead_or_follow(ttls_s: Mapping[Hashable, float], clock: Clock) -> Lead | None:
+    """Wait while others write any of these prefixes. Returns the lead, which the caller must end, on the rest."""
     deadline = clock.now() + MAX_WAIT_S
     while (now := clock.now()) < deadline:
         with _lock:
-            lead = _leads.get(prefix)
-            if lead is None or lead.warm_until <= now or (lead.wrote.done() and not lead.wrote.result()):
-                lead = _leads[prefix] = Lead(now + ttl_s)
-                lead.wrote.set_running_or_notify_cancel()  # A follower that gives up must not cancel it.
-                return lead
-            if lead.wrote.done():
-                lead.warm_until = now + ttl_s  # Our read renews it.
-                return None
-            lead.followers += 1
-        await _follow(lead, deadline - now, clock)
+            leads = {prefix: _lead_of(prefix, now) for prefix in ttls_s}
+            writing = next((lead for lead in leads.values() if lead and not lead.wrote.done()), None)
+            if writing is None:
+                ours = Lead() if None in leads.values() else None
+                for prefix, lead in leads.items():
+                    if writer := lead or ours:
+                        _leads[prefix] = (writer, now + ttls_s[prefix])  # A read renews it too.
+                return ours
+            writing.followers += 1
+        await _follow(writing, deadline - now, clock)
     return None
+
+
+def _lead_of(prefix: Hashable, now: float) -> Lead | None:
+    lead, warm_until = _leads.get(prefix, (None, now))
+    return lead if lead and now < warm_until and (not lead.wrote.done() or lead.wrote.result()) else None
 
 
 async def _follow(lead: Lead, seconds: float, clock: Clock) -> None:

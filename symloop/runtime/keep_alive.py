@@ -9,7 +9,6 @@ from dataclasses import replace
 from symloop.budget import Exhausted
 from symloop.cache import WaitKind
 from symloop.clock import Timer
-from symloop.errors import SymloopError
 from symloop.runtime.drafts import Order, current_prompt, policy_for, refreshable_waits
 from symloop.runtime.journal import writing
 from symloop.runtime.log import log
@@ -55,7 +54,7 @@ class KeepAlive:
             with suppress(Exhausted):
                 if await (self._refresh(self._run) if self._kind == "tool" else self._refresh_between_runs()):
                     self._schedule()
-        except SymloopError as error:  # The cache will expire, which costs money and breaks nothing.
+        except Exception as error:  # The cache will expire, which costs money and breaks nothing.
             log("info", "refresh_failed", run_id=self._run.id, error=type(error).__name__)
         finally:
             self._task = None

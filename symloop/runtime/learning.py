@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from symloop.cache import Policy, learn
+from symloop.runtime.log import log
 from symloop.runtime.run import Run
 
 MAX_UNSTORED_OBSERVATIONS = 256
@@ -17,7 +21,8 @@ async def load(run: Run) -> None:
 async def observe(run: Run, policy: Policy) -> None:
     observations = run.journal.planner.take_observations()
     if observations and hasattr(policy.strategy, "learn"):
-        run.setup.learned.update(learn(policy, run.setup.learned, observations))
+        with _surviving(policy):
+            run.setup.learned.update(learn(policy, run.setup.learned, observations))
         if run.has_own_store and policy.name == run.policy.name:
             run.observations += observations
             if len(run.observations) >= MAX_UNSTORED_OBSERVATIONS:
@@ -29,4 +34,14 @@ async def save(run: Run) -> None:
     observations, run.observations = run.observations, []
     if observations:
         key = ("learned", run.settings.name)
-        await run.store.update_setting(key, lambda stored: learn(run.policy, stored, observations))
+        with _surviving(run.policy):
+            await run.store.update_setting(key, lambda stored: learn(run.policy, stored, observations))
+
+
+@contextmanager
+def _surviving(policy: Policy) -> Iterator[None]:
+    """A lesson that is lost may cost money later. It must not cost an answer that is paid for."""
+    try:
+        yield
+    except Exception as error:
+        log("warning", "learning_failed", strategy=policy.name, error=type(error).__name__)

@@ -7,6 +7,7 @@ Once `Quote.reserve` has returned, every path ends the hold exactly once.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 
@@ -42,10 +43,7 @@ async def paid_call(run: Run, order: Order) -> Reply:
 async def _attempt(run: Run, order: Order) -> Reply:
     await run.providers[0].prepare()
     ready = draft(run, order)
-    prefix, lead = ready.plan.cold_prefix, None
-    if prefix is not None:
-        key = (ready.provider.account, ready.tenant, prefix)
-        lead = await lead_or_follow(key, ready.plan.cold_prefix_ttl_s, run.settings.clock)
+    lead = None if ready.plan.entries else await _start_cold(run, ready)
     try:
         if lead:
             await asyncio.sleep(0)  # Runs that started with us arrive now.
@@ -54,6 +52,14 @@ async def _attempt(run: Run, order: Order) -> Reply:
     finally:
         if lead:
             lead.end(wrote=False)
+
+
+async def _start_cold(run: Run, ready: Draft) -> Lead | None:
+    run.journal.planner.open(ready.prompt.outline, ready.plan, run.settings.clock.now())
+    await learning.observe(run, ready.policy)
+    cache = (ready.provider.account, ready.tenant)
+    ttls_s: dict[Hashable, float] = {(cache, prefix): ttl_s for prefix, ttl_s in ready.plan.cold_prefixes.items()}
+    return await lead_or_follow(ttls_s, run.settings.clock)
 
 
 class _Attempt:

@@ -11,7 +11,7 @@ from typing import Any
 
 from symloop import events
 from symloop.budget import Balance, Budget, Pot, Scope
-from symloop.cache import CachePolicy, Miss, Policy
+from symloop.cache import CachePolicy, Miss, Notice, Policy
 from symloop.messages import Message
 from symloop.money import NOTHING, Amount
 from symloop.providers import Provider
@@ -79,6 +79,7 @@ class Run:
     uncertain: Amount = NOTHING
     balances: tuple[Balance, ...] = ()
     misses: list[Miss] = field(default_factory=list)
+    notices: dict[str, Notice] = field(default_factory=dict)
     tool_errors: list[BaseException] = field(default_factory=list)
     observations: list[Any] = field(default_factory=list)
     """What the strategy has seen since its learning was last stored."""
@@ -146,6 +147,7 @@ class Run:
             tuple(self.misses),
             self.session.approvals,
             tuple(self.tool_errors),
+            tuple(self.notices.values()),
         )
 
 

@@ -15,6 +15,7 @@ from symloop.cache import (
     CachePolicy,
     Layout,
     Markers,
+    Notice,
     Observation,
     Opened,
     Pace,
@@ -105,7 +106,7 @@ class _Witness:
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
         self.answers: list[tuple[str, Callable[[], Any], Any]] = []
-        for name, method in (("refresh", self._refresh), ("learn", self._learn)):
+        for name, method in (("refresh", self._refresh), ("learn", self._learn), ("notice", self._notice)):
             if hasattr(strategy, name):
                 setattr(self, name, method)
 
@@ -119,6 +120,12 @@ class _Witness:
         answer = self._ask("refresh", wait.learned, wait)
         if not isinstance(answer, bool):
             raise _Broken(f"refresh() must return True or False, not {answer!r}")
+        return answer
+
+    def _notice(self, layout: Layout) -> Notice | None:
+        answer = self._strategy.notice(layout)
+        if not isinstance(answer, Notice | None):
+            raise _Broken(f"notice() must return a Notice(code, message) or None, not {answer!r}")
         return answer
 
     def _learn(self, learned: Any, observation: Observation) -> Any:
@@ -152,7 +159,8 @@ def _check_memory(policy: Policy) -> None:
         for _ in range(_LESSONS):
             steps = chance.randint(1, 300)
             wait = (chance.choice(kinds), chance.randint(1, 10**6), Pace(steps, chance.randrange(steps)))
-            learned = learn(learned, Opened(chance.randbytes(8).hex(), chance.uniform(0, 10**6), False))
+            head, prompt = ((chance.randbytes(8).hex(),) for _ in range(2))
+            learned = learn(learned, Opened(head, prompt, chance.uniform(0, 10**6)))
             learned = learn(learned, WaitBegan(*wait))
             learned = learn(learned, WaitEnded(*wait, 10 ** chance.uniform(0, 5), 1.0))
         sizes.append(len(json.dumps(learned)))

@@ -10,6 +10,7 @@ from symloop.providers import Wrapper
 from symloop.session import encode
 from symloop.simulator import Call, Fault, Reply, Simulator
 from symloop.store import MemoryStore
+from symloop.testing import assert_stable_prefix
 from tests.kit import LONG_INSTRUCTIONS, agent_on, assert_each_reads_the_last, looks_up, lookup, of_type
 
 EPHEMERAL = {"type": "ephemeral"}
@@ -196,3 +197,24 @@ async def test_the_ttl_is_inherited_apart_from_on_and_off(sim):
     await Preferences(store).set(CachePolicy(ttl="1h", enabled=False))
     result = await agent_on(sim, store=store).run("Hi", cache="sticky", budget=Budget(usd=1))
     assert (result.policy.name, {ttl for _, ttl in sim.requests[0].markers}) == ("sticky", {"1h"})
+
+
+async def test_instructions_that_drift_between_separate_runs_fail_the_assertion(sim):
+    first, second = [await agent_on(sim, instructions=f"It is {hour}:00.").run("Hi") for hour in (9, 10)]
+    assert [notice.code for notice in first.notices] == ["under_minimum"]
+    with pytest.raises(AssertionError, match="run 2: its tools or instructions"):
+        assert_stable_prefix(first, second)
+
+
+@pytest.mark.parametrize("lesson", [lambda: 1 / 0, set])
+async def test_a_strategy_that_fails_to_learn_loses_no_answer(sim, sqlite, caplog, lesson):
+    class Dim:
+        def place(self, layout, held):
+            return ()
+
+        def learn(self, learned, observation):
+            return lesson()
+
+    sim.script = ["Paid for."]
+    assert (await agent_on(sim, cache=Dim(), store=sqlite).run("Hi")).output == "Paid for."
+    assert "learning_failed" in caplog.text

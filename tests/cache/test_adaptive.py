@@ -90,7 +90,8 @@ def test_it_stops_writing_a_last_request_that_nobody_reads():
 
 @pytest.mark.parametrize(("apart_s", "written"), [(10, {"5m": 4000}), (DAY_S, {})])
 def test_single_calls_write_their_head_only_if_another_comes_in_time(apart_s, written):
-    assert trained(Talk.say, 40, apart_s=apart_s).say(9000).written == written
+    sizes = iter(range(100, 200))
+    assert trained(lambda talk: talk.say(next(sizes)), 40, apart_s=apart_s).say(9000).written == written
 
 
 def test_it_writes_again_once_conversations_go_on():

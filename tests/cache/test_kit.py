@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from symloop import Session
 from symloop.cache import AUTOMATIC, Cause, Marker, Miss
 from symloop.testing import assert_stable_prefix, check_strategy
 
@@ -142,7 +143,8 @@ def test_a_failure_is_shrunk_to_a_readable_case():
 
 def test_a_stable_prefix_allows_only_the_misses_that_the_agent_did_not_cause():
     def run(*causes):
-        return SimpleNamespace(misses=tuple(Miss(cause, "layer 2 changed", 900, 10**9) for cause in causes))
+        misses = tuple(Miss(cause, "layer 2 changed", 900, 10**9) for cause in causes)
+        return SimpleNamespace(misses=misses, session=Session("s"))
 
     assert_stable_prefix(run(), run(Cause.EXPIRED, Cause.COMPACTED, Cause.PROVIDER, Cause.UNDER_MINIMUM))
     with pytest.raises(AssertionError, match=r"run 2: instructions_changed: layer 2 changed \(900 tokens, \$0.0010\)"):
@@ -152,3 +154,12 @@ def test_a_stable_prefix_allows_only_the_misses_that_the_agent_did_not_cause():
 def test_without_hypothesis_the_import_names_the_extra():
     program = "import sys; sys.modules['hypothesis'] = None; import symloop.testing"
     assert "symloop[testing]" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+
+
+def test_a_notice_of_the_wrong_type_is_caught():
+    class Chatty(Tail):
+        def notice(self, layout):
+            return "Hello"
+
+    with pytest.raises(AssertionError, match="must return a Notice"):
+        check_strategy(Chatty())

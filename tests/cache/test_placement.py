@@ -197,10 +197,10 @@ def test_conversations_name_a_cold_prefix_alike_until_they_hold_it():
     first, second, other = Talk(), Talk(), Talk()
     other.layers = [("layer 1", "other", 2000)]
     cold = first.say(10).plan
-    assert cold.cold_prefix == second.say(20).plan.cold_prefix != other.say(10).plan.cold_prefix
-    assert cold.cold_prefix is not None
-    assert cold.cold_prefix_ttl_s == 300
-    assert first.say().plan.cold_prefix is None
+    assert list(cold.cold_prefixes.values()) == [300, 300]
+    assert len(cold.cold_prefixes.keys() & second.say(20).plan.cold_prefixes.keys()) == 1
+    assert not cold.cold_prefixes.keys() & other.say(10).plan.cold_prefixes.keys()
+    assert not first.say().plan.cold_prefixes
     first.now += 301
-    assert first.say().plan.cold_prefix == cold.cold_prefix
-    assert Talk("off").say().plan.cold_prefix is None
+    assert cold.cold_prefixes.keys() & first.say().plan.cold_prefixes.keys()
+    assert not Talk("off").say().plan.cold_prefixes

@@ -176,3 +176,8 @@ async def test_a_stream_without_usage_is_used_and_stays_charged():
     result = await ask(agent_with(OpenAIChat("gpt-4o", client)), "Hi", streamed=True)
     assert (result.output, result.cost) == ("Ok.", 0)
     assert result.uncertain_cost > 0
+
+
+async def test_a_server_that_answers_a_stream_request_whole_is_understood():
+    client, _ = answering(completion(content="Ok."))
+    assert (await ask(agent_with(OpenAIChat("local", client)), "Hi", streamed=True)).output == "Ok."

@@ -1,0 +1,78 @@
+"""What `adaptive` has learned about the prefixes that an agent's conversations start with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+from symloop.cache import Layout, Opened, ttl_seconds
+from symloop_strategies.prefix import head_points
+
+_PREFIXES_KEPT, _STARTS_KEPT = 64, 48
+# The tools and instructions are presumed to be read this many times: a needless write costs less than a lost one.
+_PRESUMED_READS = 8
+
+
+class _Part(IntEnum):
+    """How much of its first request a conversation shared with an earlier one."""
+
+    SOME = 0
+    HEAD = 1
+    PROMPT = 2
+
+
+class Starts:
+    """When each recent prefix was last sent, and how long before each recent conversation its parts had been."""
+
+    def __init__(self, learned: Sequence[Any] | None) -> None:
+        self._sent_at: dict[str, float] = learned[0] if learned else {}
+        self._gaps_s: list[list[int | None]] = learned[1] if learned else []
+
+    def with_start(self, start: Opened) -> list[Any]:
+        parts = (start.head, start.head[-1:], start.prompt)
+        gaps_s = [min(self._ages_s(prefixes, start.at), default=None) for prefixes in parts]
+        sent_at = self._sent_at.copy()
+        for prefix in (*start.head, *start.prompt):
+            sent_at[prefix] = max(sent_at.pop(prefix, 0), round(start.at))
+        return [dict(list(sent_at.items())[-_PREFIXES_KEPT:]), [*self._gaps_s[1 - _STARTS_KEPT :], gaps_s]]
+
+    def shared_points(self, layout: Layout) -> dict[int, str]:
+        """The blocks of a cold request that other conversations are likely to read, each with the TTL for it."""
+        points: dict[int, str] = {}
+        if not layout.pace.steps:
+            points = self._sent_lately(layout)
+            is_new_prompt = max(points, default=0) < layout.first_message
+            if is_new_prompt and layout.tail and (ttl := self._best_ttl(layout, _Part.PROMPT)):
+                points[layout.tail.index] = ttl
+        if ttl := self._best_ttl(layout, _Part.HEAD):
+            points = dict.fromkeys(head_points(layout)[:1], ttl) | points
+        return points
+
+    def _sent_lately(self, layout: Layout) -> dict[int, str]:
+        """The deepest prefix that another conversation has sent, if it may still be cached or is likely to return."""
+        short = layout.rules.ttls[0]
+        for index, prefix in reversed(layout.prefixes.items()):
+            for age_s in self._ages_s([prefix], layout.now):
+                ttl = self._best_ttl(layout, _Part.SOME if index < layout.first_message else _Part.PROMPT) or short
+                if age_s < ttl_seconds(ttl) and layout.blocks[index].markable:
+                    return {index: ttl}
+        return {}
+
+    def _best_ttl(self, layout: Layout, part: _Part) -> str | None:
+        """What would have been cheapest for this part over the recent conversations; None for not writing it."""
+        rates, gaps_s = layout.rates, [row[part] for row in self._gaps_s]
+        presumed = 0 if part is _Part.PROMPT else _PRESUMED_READS
+        count = len(gaps_s) + presumed + 1  # And one that nobody reads, so that one lucky gap decides nothing.
+
+        def cost(ttl: str | None) -> int:
+            if ttl is None:
+                return count * rates.input
+            life_s = ttl_seconds(ttl)
+            reads = presumed + sum([gap_s is not None and gap_s < life_s for gap_s in gaps_s])
+            return reads * rates.read + (count - reads) * rates.write_at(ttl)
+
+        return min((None, layout.rules.ttls[0], layout.tools_ttl or layout.rules.ttls[-1]), key=cost)
+
+    def _ages_s(self, prefixes: Sequence[str], now: float) -> list[int]:
+        return [round(abs(now - self._sent_at[prefix])) for prefix in prefixes if prefix in self._sent_at]
