@@ -35,18 +35,13 @@ class Adaptive:
         ttl = layout.ttl or _ttl(layout, habits)
         points = _writing(layout) if layout.ttl or _will_be_read(layout, habits, ttl) else _reading(layout, held)
         shared = {} if layout.entries else habits.starts.shared_points(layout)
-        indexes: list[int] = []
-        for index in chain(islice(points, 1), shared, points):
-            if index not in indexes and (index == AUTOMATIC or layout.blocks[index].markable):
-                indexes.append(index)
-                if len(indexes) == layout.slots:
-                    break
-        # What others will come for can outlive the rest. A longer TTL may not follow a shorter one.
-        lasts_to = -1 if layout.ttl else max((at for at in shared if shared[at] != layout.rules.ttls[0]), default=-1)
+        ttls = dict.fromkeys(_first(layout, chain(islice(points, 1), shared, points)), ttl)
+        for end, shared_ttl in shared.items():
+            # What others will come for can outlive the rest. Nothing before it may have a shorter TTL.
+            if not layout.ttl and shared_ttl != layout.rules.ttls[0]:
+                ttls |= {index: shared_ttl for index in ttls if 0 <= index <= end}
         tools = range(len(layout.tools) if layout.tools_ttl else 0)
-        return tuple(
-            [Marker(at, None if at in tools else shared[lasts_to] if 0 <= at <= lasts_to else ttl) for at in indexes]
-        )
+        return tuple([Marker(index, None if index in tools else ttl) for index, ttl in ttls.items()])
 
     def refresh(self, wait: Wait) -> bool:
         expires_s = wait.idle_s + REFRESH_MARGIN_S
@@ -55,6 +50,17 @@ class Adaptive:
 
     def learn(self, learned: Any, observation: Observation) -> Any:
         return Habits(learned).with_observation(observation)
+
+
+def _first(layout: Layout, points: Iterator[int]) -> list[int]:
+    """As many of the points as there are slots."""
+    indexes: list[int] = []
+    for index in points:
+        if index not in indexes:
+            indexes.append(index)
+            if len(indexes) == layout.slots:
+                break
+    return indexes
 
 
 def _writing(layout: Layout) -> Iterator[int]:
@@ -72,7 +78,7 @@ def _writing(layout: Layout) -> Iterator[int]:
         yield reader.index
     yield from head_points(layout)
     # Spare slots go where a history is rewound or forked: the last request, the user's last message, the tools.
-    if entry is not None:
+    if entry is not None and layout.blocks[entry].markable:
         yield entry
     for start in (layout.turns[-1].index if layout.turns else 0, len(layout.tools)):
         if block := layout.markable_before(start):
@@ -102,6 +108,8 @@ def _reading(layout: Layout, held: Markers) -> Iterator[int]:
 
 
 def _will_be_read(layout: Layout, habits: Habits, ttl: str) -> bool:
+    if habits.was_read_lately(layout.pace.steps + 1):
+        return True
     life_s = ttl_seconds(ttl)
     lifetimes_s = {kind: max(life_s, _REFRESHED_LIFE_S) if kind in layout.can_refresh else life_s for kind in _KINDS}
     # Judged as a short write: a long one is chosen only where it is worth more than that.

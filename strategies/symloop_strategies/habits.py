@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-from symloop.cache import Observation, Opened, Pace, WaitBegan, WaitEnded, WaitKind
+from symloop.cache import Observation, Opened, Pace, WaitBegan, WaitKind
 from symloop_strategies.starts import Starts
 from symloop_strategies.tally import Tally
 
@@ -32,17 +32,20 @@ class Habits:
     def with_observation(self, seen: Observation) -> dict[str, Any]:
         if isinstance(seen, Opened):
             return {**self._learned, "starts": self.starts.with_start(seen)}
-        key = _key(seen.kind, seen.pace.steps)
-        tally = self._tally(key)
+        learned, key = dict(self._learned), _key(seen.kind, seen.pace.steps)
+        unread, stage = list(self._unread), bisect_left(_STAGES, seen.pace.steps)
         # A person may never answer, so that wait counts from its start. A tool that is still running says nothing.
-        if isinstance(seen, WaitBegan if seen.kind == "user" else WaitEnded):
-            tally = tally.with_wait()
-        if isinstance(seen, WaitEnded):
-            tally = tally.with_end(seen.gap_s, seen.shared)
-        unread = self._unread(key) + 1 if isinstance(seen, WaitBegan) else self._unread(key)
-        if isinstance(seen, WaitEnded) and seen.gap_s < _PROMPT_S and seen.shared > 0.5:
-            unread = 0
-        return {**self._learned, key: [tally.unended, list(tally.ended), list(tally.reused), min(unread, 99)]}
+        if isinstance(seen, WaitBegan):
+            unread[stage] = min(unread[stage] + 1, _UNREAD_IN_A_ROW)
+            if seen.kind == "user":
+                learned[key] = self._tally(key).with_wait()
+        else:
+            tally = self._tally(key) if seen.kind == "user" else self._tally(key).with_wait()
+            learned[key] = tally.with_end(seen.gap_s, seen.shared)
+            if seen.gap_s < _PROMPT_S and seen.shared > 0.5:
+                unread[stage] = 0
+        learned["unread"] = unread
+        return learned
 
     @property
     def starts(self) -> Starts:
@@ -63,23 +66,27 @@ class Habits:
 
     def pauses_are_known(self) -> bool:
         """Whether any conversation has come back from a long wait."""
-        return any(any(row[2][1:]) for key, row in self._learned.items() if key != "starts")
+        return any(any(row[2][1:]) for key, row in self._learned.items() if key.startswith(("tool", "user")))
+
+    def was_read_lately(self, steps: int) -> bool:
+        """Whether one of the last few requests that had come this far was promptly repeated."""
+        return self._unread[bisect_left(_STAGES, steps)] < _UNREAD_IN_A_ROW
 
     def chance_of_read(self, steps: int, lifetimes_s: Mapping[WaitKind, float]) -> float:
         """That the request after number `steps` comes in time and repeats it."""
         reads = waits = float(_PRESUMED_READS)
         for kind, lifetime_s in lifetimes_s.items():
-            if (key := _key(kind, steps)) in self._learned and self._unread(key) < _UNREAD_IN_A_ROW:
-                return 1.0
-            tally = self._tally(key)
+            tally = self._tally(_key(kind, steps))
             reads, waits = reads + tally.reads(lifetime_s), waits + tally.waits
         return reads / waits
 
     def _tally(self, key: str) -> Tally:
-        return Tally(*self._learned.get(key, ())[:3])
+        return Tally(*self._learned.get(key, ()))
 
-    def _unread(self, key: str) -> int:
-        return int(self._learned[key][3]) if key in self._learned else 0
+    @property
+    def _unread(self) -> Sequence[int]:
+        """For each stage, how many requests in a row."""
+        return self._learned.get("unread") or (0,) * (len(_STAGES) + 1)
 
 
 def own_waits(kind: WaitKind, pace: Pace) -> Tally:

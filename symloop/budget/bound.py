@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from symloop.errors import ConfigError
 from symloop.messages import Media
 from symloop.models import Model, Rules
-from symloop.money import Amount, Dollars, parse_usd, to_pico
+from symloop.money import NOTHING, Amount, Dollars, parse_usd, to_pico
 
 # What a provider may wrap around a block, beyond the JSON that we count as if it were text.
 BLOCK_OVERHEAD_TOKENS = 8
@@ -51,17 +52,31 @@ def counted_bound(counted_tokens: int) -> int:
     return math.ceil(counted_tokens * COUNT_MARGIN) + COUNT_MARGIN_TOKENS
 
 
-def worst_case(
-    model: Model, prompt_tokens: int, ttls: Collection[str], surcharges: Iterable[str]
-) -> tuple[Amount, Amount]:
-    """The prompt as a miss at the dearest write that it can cause, and the charge for each token of output.
+class Tariff(NamedTuple):
+    """The most that each token of a request can cost, in picodollars: None for a model with no known price."""
 
-    Output that the request cannot limit goes with the prompt.
-    """
-    extra = model.rules.extra_output_tokens
+    input: int | None
+    output: int | None
+    extra: Amount = NOTHING
+    """What the request can add, whatever its size and its output limit."""
+
+    def of(self, input_tokens: int, output_tokens: int) -> Amount:
+        tokens = input_tokens + output_tokens + self.extra.tokens
+        if self.input is None or self.output is None or self.extra.pico is None:
+            return Amount(None, tokens)
+        return Amount(input_tokens * self.input + output_tokens * self.output + self.extra.pico, tokens)
+
+    @property
+    def per_output_token(self) -> Amount:
+        return Amount(self.output, 1)
+
+
+def worst_tariff(model: Model, prompt_tokens: int, ttls: Collection[str], surcharges: Iterable[str]) -> Tariff:
+    """The prompt is priced as a miss, at the dearest write that it can cause."""
+    unlimited = model.rules.extra_output_tokens
     if model.prices is None:
-        return Amount(None, prompt_tokens + extra), Amount(None, 1)
+        return Tariff(None, None, Amount(None, unlimited))
     rates = model.prices.rates(prompt_tokens, surcharges)
     implicit = rates.write_at() if model.rules.implicit_writes or not model.rules.slots else 0
     dearest = max(rates.input, rates.read, implicit, *map(rates.write_at, ttls))
-    return Amount(prompt_tokens * dearest + extra * rates.output, prompt_tokens + extra), Amount(rates.output, 1)
+    return Tariff(dearest, rates.output, Amount(unlimited * rates.output, unlimited))

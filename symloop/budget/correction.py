@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from symloop.budget.bound import Tariff
 from symloop.money import Amount
 
 MARGIN = 1.1
@@ -26,10 +27,12 @@ class Correction(NamedTuple):
         # One overrun cannot tell a denser tokenizer from a fixed addition, so cover both.
         return max(math.ceil(estimated * self.token_factor), estimated + self.extra_input_tokens)
 
-    def price(self, amount: Amount) -> Amount:
-        if amount.pico is None or self.price_factor == 1:
-            return amount
-        return Amount(math.ceil(amount.pico * self.price_factor), amount.tokens)
+    def price(self, pico: int | None) -> int | None:
+        return pico and math.ceil(pico * self.price_factor)
+
+    def tariff(self, tariff: Tariff) -> Tariff:
+        extra = tariff.extra.plus(tariff.per_output_token, self.extra_output_tokens)
+        return Tariff(self.price(tariff.input), self.price(tariff.output), Amount(self.price(extra.pico), extra.tokens))
 
     @classmethod
     def after(

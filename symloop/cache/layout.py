@@ -46,8 +46,10 @@ class Blocks(Sequence[Block]):
     def __getitem__(self, at: int | slice) -> Block | Sequence[Block]:
         if isinstance(at, slice):
             return tuple(self[each] for each in range(len(self))[at])
+        if self._last is None:
+            return self._blocks[self._window[at]]
         at = range(len(self))[at]
-        return self._last if self._last and at == len(self._window) else self._blocks[self._window[at]]
+        return self._last if at == len(self._window) else self._blocks[self._window[at]]
 
     def __repr__(self) -> str:
         return repr(list(self))

@@ -50,7 +50,7 @@ class Plan:
     @property
     def ttls(self) -> set[str]:
         """The TTLs at which the request can write."""
-        return {ttl for ttl in (self.automatic, *(marker.ttl for marker in self.markers)) if ttl}
+        return {ttl for _, ttl in (*self.markers, (AUTOMATIC, self.automatic)) if ttl}
 
     def marked(self, outline: Outline) -> Markers:
         """Every marker by its block, the automatic one included."""

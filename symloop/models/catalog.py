@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
 from fractions import Fraction
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from symloop.errors import ConfigError
@@ -21,14 +21,14 @@ DEAREST_HOST = "host:dearest"
 _registered: dict[str, tuple[Prices | None, dict[str, Any]]] = {}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Model:
     platform: str
     id: str
     rules: Rules
     prices: Prices | None
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"{self.platform}:{self.id}"
 

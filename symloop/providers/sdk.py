@@ -21,7 +21,7 @@ from symloop.models import Prices, find_model
 from symloop.models.catalog import checked_prices
 from symloop.providers.base import Account, Progress, Provider, Request
 from symloop.providers.failures import classify
-from symloop.providers.upload import Upload, unlogged
+from symloop.providers.unlogged import IS_POSTING
 from symloop.providers.wire import Briefing, Wire
 
 NO_CONVERSE = (
@@ -161,6 +161,10 @@ class SdkProvider(Provider):
     def sdk(self) -> Any:
         return importlib.import_module(self.sdk_name)
 
+    @functools.cached_property
+    def _http(self) -> Any:
+        return importlib.import_module("symloop.providers.http")
+
     @property
     def client(self) -> Any:
         return self._own_client or self._pool.clients[asyncio.get_running_loop()][0]
@@ -171,8 +175,7 @@ class SdkProvider(Provider):
     async def prepare(self) -> None:
         if self._own_client is None and asyncio.get_running_loop() not in self._pool.clients:
             settings = self.client_settings()
-            # aiohttp takes a quarter less CPU per request than the SDKs' default transport.
-            client = getattr(self.sdk, self.client_name)(http_client=self.sdk.DefaultAioHttpClient(), **settings)
+            client = getattr(self.sdk, self.client_name)(http_client=self._http.http_client(self.sdk), **settings)
             await self._pool.adopt(client)
 
     async def send(self, request: Request, progress: Progress) -> Reply:
@@ -219,15 +222,18 @@ class SdkProvider(Provider):
     async def _post(self, path: str, request: Request, **arguments: Any) -> Any:
         client, headers = self.client, request.headers
         if self._own_client is None:
-            arguments["content"] = upload = Upload(request.chunks)
+            arguments["content"] = upload = self._http.Upload(request.chunks)
             path, headers = _url(client.base_url, path), {**headers, "Content-Length": str(upload.size)}
         elif re.search("Bedrock|Vertex|Azure", self.client_classes):  # These move the model into the URL or add fields.
             arguments["body"] = json.loads(request.body)
         else:  # Its hooks may read or sign the body.
             arguments["content"] = request.body
-        # Never the SDK's retries, also on the user's client: each attempt needs a hold of its own.
-        with unlogged():
+        token = IS_POSTING.set(True)
+        try:
+            # Never the SDK's retries, also on the user's client: each attempt needs a hold of its own.
             return await client.post(path, options={"max_retries": 0, "headers": headers}, **arguments)
+        finally:
+            IS_POSTING.reset(token)
 
 
 @functools.lru_cache(maxsize=64)

@@ -95,7 +95,7 @@ def draft(run: Run, order: Order) -> Draft:
     for notice in (*notices, *plan.notices):
         if notice.code not in run.notices:
             run.notices[notice.code] = notice
-            run.emit(events.CacheNotice(run.id, notice.code, notice.message))
+            run.emit(events.CacheNotice, notice.code, notice.message)
     output_tokens = output_limit(run, wire, order.purpose)
     is_watched = run.consumer is not None and order.purpose in ("step", "closing")
     namespaces = [name for each in run.lineage() if (name := each.settings.cache_namespace)]
@@ -118,9 +118,10 @@ def current_prompt(run: Run) -> tuple[Prompt, Epoch | None]:
     """The conversation's prompt for the provider in use, and the epoch that sending it would start."""
     head, session, state = run.toolbox.head(run.providers[0]), run.session, run.journal.working
     epoch, model, new_epoch = session.epoch, head.wire.model.name, None
-    # A fallback with the same model is another account, which can read neither its cache nor its reasoning.
-    twins = [provider for provider in run.setup.providers if provider.model.name == model]
-    prefix = head.prefix + "+" * twins.index(run.providers[0])
+    prefix = head.prefix
+    if run.providers[0] is not run.setup.providers[0]:
+        # The same model again is another account, which can read neither the first one's cache nor its reasoning.
+        prefix += "+" * [each for each in run.setup.providers if each.model.name == model].index(run.providers[0])
     if epoch is None or (epoch.model, epoch.prefix) != (model, prefix):
         instructions_tokens = head.ends[0].guess_tokens - head.tools_tokens
         epoch = new_epoch = Epoch(model, prefix, len(session.messages), head.tools_tokens, instructions_tokens)

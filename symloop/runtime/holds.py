@@ -6,7 +6,7 @@ import os
 from weakref import WeakKeyDictionary
 
 from symloop.budget import Ask, Exhausted, Hold
-from symloop.budget.bound import counted_bound, worst_case
+from symloop.budget.bound import Tariff, counted_bound, worst_tariff
 from symloop.budget.correction import Correction, correction_key
 from symloop.errors import ConfigError
 from symloop.money import NOTHING, Amount
@@ -41,7 +41,9 @@ class Quote:
         self._correction = _corrections.get(draft.provider.account, {}).get(self._model.name, _UNCORRECTED)
         end = draft.prompt.ends[-1]
         self._reported, self._estimated, self._has_document = 0, end.bound_tokens, bool(end.documents)
-        if reported := reported_part(draft.prompt, run.session.last_step):
+        reported = reported_part(draft.prompt, run.session.last_step)
+        self._last_step = run.session.last_step if reported else None
+        if reported:
             self._reported, since = reported
             self._estimated -= since.bound_tokens
             self._has_document = end.documents > since.documents
@@ -66,20 +68,16 @@ class Quote:
         """What a broken call may have cost. Its input can be known from the first event; its output cannot."""
         if prompt_usage is None:
             return hold.amount
-        _, per_output_token = self._worst_case(prompt_usage.input_tokens)
-        known = self._correction.price(Amount(self._model.cost(prompt_usage), prompt_usage.input_tokens))
-        output_tokens = hold.output_tokens + self._correction.extra_output_tokens
-        return known.plus(per_output_token, output_tokens).plus(self._allowance)
+        known = Amount(self._correction.price(self._model.cost(prompt_usage)), prompt_usage.input_tokens)
+        return known.plus(self._tariff(prompt_usage.input_tokens).of(0, hold.output_tokens))
 
     async def learn_from_overrun(self, hold: Hold, usage: Usage, charged: Amount) -> None:
-        prompt, per_output_token = worst_case(
-            self._model, usage.input_tokens, self._draft.plan.ttls, self._draft.prompt.wire.surcharges
-        )
+        listed = self._listed_tariff(usage.input_tokens)
         learned = Correction.after(
             estimated=self._estimated,
             counted=usage.input_tokens - self._reported - self._allowance.tokens,
             excess_output=usage.output_tokens - hold.output_tokens,
-            expected_pico=prompt.plus(per_output_token, usage.output_tokens).pico or 0,
+            expected_pico=listed.of(usage.input_tokens, usage.output_tokens).pico or 0,
             billed_pico=charged.pico or 0,
         )
         _remember(self._draft.provider, learned)
@@ -91,19 +89,19 @@ class Quote:
     async def _ask(self, min_output_tokens: int) -> Hold:
         run, draft = self._run, self._draft
         tokens = self._reported + self._correction.tokens(self._estimated)
-        prompt, per_output_token = self._worst_case(tokens)
-        fixed = prompt.plus(per_output_token, self._correction.extra_output_tokens).plus(self._allowance)
-        keep_free = NOTHING
+        tokens = min(tokens, self._model.rules.context_window or tokens)  # A longer prompt is rejected, unbilled.
+        tariff, keep_free = self._tariff(tokens), NOTHING
         if draft.order.keeps_room and run.budgets:
-            unlikely = self._unlikely_part(fixed.plus(per_output_token, min_output_tokens))
-            keep_free = self._next_call(tokens).less(unlikely)
+            keep_free = self._room_for_an_answer(tariff, tokens)
+            if likely := self._likely_charge(tariff, tokens):  # The answer is best effort, so it can count on that.
+                keep_free = keep_free.less(tariff.of(tokens, min_output_tokens).less(likely))
         ask = Ask(
             id=os.urandom(12).hex(),
             pots=run.pots(),
             model=self._model.name,
             purpose=draft.order.purpose,
-            fixed=fixed,
-            per_output_token=per_output_token,
+            fixed=tariff.of(tokens, 0),
+            per_output_token=tariff.per_output_token,
             max_output_tokens=draft.max_output_tokens,
             min_output_tokens=min_output_tokens,
             keep_free=keep_free,
@@ -115,29 +113,30 @@ class Quote:
         run.journal.mark_saved(unsaved)
         return hold
 
-    def _unlikely_part(self, worst: Amount) -> Amount:
-        """What a step will probably give back of its hold. A closing answer is best effort, so it counts on that."""
-        last, plan = self._run.session.last_step, self._draft.plan
-        is_cold = bool(plan.ttls) and not plan.entries
-        if self._draft.order.purpose != "step" or is_cold or not (self._reported and last and last.usage):
-            return NOTHING
-        added, _ = self._worst_case(self._estimated)
-        return worst.less(Amount(last.pico, last.usage.total_tokens).plus(added).plus(self._allowance))
+    def _likely_charge(self, tariff: Tariff, tokens: int) -> Amount | None:
+        """Of a step that should read what the last one left: that one's charge, and the worst case for what is new."""
+        last, plan = self._last_step, self._draft.plan
+        if not (last and last.usage and self._draft.order.purpose == "step") or (plan.ours and not plan.entries):
+            return None
+        return Amount(last.pico, last.usage.total_tokens).plus(tariff.of(max(0, tokens - last.usage.input_tokens), 0))
 
-    def _next_call(self, tokens: int) -> Amount:
-        """Room for an answer, supposing that the next turn adds as much as the last."""
-        ends, draft = self._draft.prompt.ends, self._draft
+    def _room_for_an_answer(self, tariff: Tariff, tokens: int) -> Amount:
+        """The hold of the next call, supposing that the next turn adds as much as the last."""
+        ends, wire = self._draft.prompt.ends, self._draft.prompt.wire
         before = ends[max(0, len(ends) - 3)]
         growth = ends[-1].bound_tokens - before.bound_tokens if ends[-1].documents == before.documents else 0
-        prompt, per_output_token = self._worst_case(tokens + growth + ANSWER_TOKENS // 4)
         answer_tokens = min(ANSWER_TOKENS, ANSWER_TOKENS // 4 + tokens // 8)  # Little was found, little is said.
-        output_tokens = min(self._run.settings.max_output_tokens, draft.prompt.wire.min_output_tokens + answer_tokens)
-        return prompt.plus(per_output_token, output_tokens).plus(self._allowance)
+        output_tokens = min(self._run.settings.max_output_tokens, wire.min_output_tokens + answer_tokens)
+        return tariff.of(tokens + growth + ANSWER_TOKENS // 4, output_tokens)
 
-    def _worst_case(self, tokens: int) -> tuple[Amount, Amount]:
-        tokens = min(tokens, self._model.rules.context_window or tokens)  # A longer prompt is rejected, unbilled.
-        amounts = worst_case(self._model, tokens, self._draft.plan.ttls, self._draft.prompt.wire.surcharges)
-        return self._correction.price(amounts[0]), self._correction.price(amounts[1])
+    def _listed_tariff(self, tokens: int) -> Tariff:
+        return worst_tariff(self._model, tokens, self._draft.plan.ttls, self._draft.prompt.wire.surcharges)
+
+    def _tariff(self, tokens: int) -> Tariff:
+        tariff = self._listed_tariff(tokens)
+        if self._correction is not _UNCORRECTED:
+            tariff = self._correction.tariff(tariff)
+        return tariff if self._allowance is NOTHING else tariff._replace(extra=tariff.extra.plus(self._allowance))
 
     def _read_allowance(self) -> Amount:
         allowance, unbounded = self._run.settings.allowance, self._run.toolbox.provider_tools

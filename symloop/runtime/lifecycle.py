@@ -94,20 +94,20 @@ async def execute(
             run, began = await _new_run(setup, toolbox, journal, store, own_store, start, prompt, observer, parent)
             run.consumer = journal.working.consumer = consumer
             called_by = (caller.run.id, caller.call_id) if caller else (None, None)
-            run.emit(events.RunStarted(run.id, settings.name, session.id, *called_by))
+            run.emit(events.RunStarted, settings.name, session.id, *called_by)
             outcome = await _drive(run, loop, prompt, began, start)
             await learning.save(run)
             if journal.working.holders:
                 journal.working.keep_alive = KeepAlive(run, "user")
         result = run.result(outcome)
-        run.emit(events.RunFinished(run.id, result))
+        run.emit(events.RunFinished, result)
         return result
     except BaseException as error:
         if isinstance(error, SymloopError):
             spent, uncertain = (run.spent, run.uncertain) if run else (NOTHING, NOTHING)
             error.session, error.cost, error.uncertain_cost = session, spent.usd, uncertain.usd
         if run:
-            run.emit(events.RunFailed(run.id, error))
+            run.emit(events.RunFailed, error)
         raise
     finally:
         if run:

@@ -25,9 +25,12 @@ def log(level: Level, event: str, **fields: Any) -> None:
         getattr(logger, level)(event, **fields)
 
 
+def is_logged(kind: object) -> bool:
+    return _standard.isEnabledFor(logging.INFO) or _application_uses_structlog() or kind is events.HoldExceeded
+
+
 def log_event(event: events.Event) -> None:
-    is_heard = _standard.isEnabledFor(logging.INFO) or _application_uses_structlog()
-    if (is_heard or type(event) is events.HoldExceeded) and (described := _describe(event)):
+    if is_logged(type(event)) and (described := _describe(event)):
         level, name, fields = described
         log(level, name, run_id=event.run_id, **fields)
 

@@ -78,9 +78,9 @@ class _Attempt:
         run, ready, model = self._run, self._draft, self._model
         self._hold = hold = await self._quote.reserve()
         self._started_at = run.settings.clock.now()
-        call = (run.id, hold.id, model.platform, model.id)
+        call = (hold.id, model.platform, model.id)
         try:
-            run.emit(events.CallStarted(*call, self._purpose, ready.plan.markers, hold.amount, hold.output_tokens))
+            run.emit(events.CallStarted, *call, self._purpose, ready.plan.markers, hold.amount, hold.output_tokens)
             reply = await ready.provider.send(ready.request(hold.output_tokens), self)
             ending = self._ending(reply)
         except BaseException as error:
@@ -89,7 +89,7 @@ class _Attempt:
             try:
                 await self._end(ending)
             finally:
-                run.emit(events.CallFailed(*call, ending.reason, status, ending.amount))
+                run.emit(events.CallFailed, *call, ending.reason, status, ending.amount)
             raise
         try:
             self.began()
@@ -103,7 +103,7 @@ class _Attempt:
             await self._end(ending)
         usage = reply.usage if ending.kind == "settled" else None
         run.emit(
-            events.CallFinished(*call, self._purpose, reply.stop, usage, ending.amount, step.duration_s, run.balances)
+            events.CallFinished, *call, self._purpose, reply.stop, usage, ending.amount, step.duration_s, run.balances
         )
         await self._report(ending, miss, epoch_reason)
         return reply
@@ -115,11 +115,11 @@ class _Attempt:
 
     def text(self, delta: str) -> None:
         if self._purpose != "summary":
-            self._run.emit(events.TextDelta(self._run.id, delta))
+            self._run.emit(events.TextDelta, delta)
 
     def thinking(self, delta: str) -> None:
         if self._purpose != "summary":
-            self._run.emit(events.ThinkingDelta(self._run.id, delta))
+            self._run.emit(events.ThinkingDelta, delta)
 
     def _ending(self, reply: Reply) -> Ending:
         usage, held = reply.usage, self._hold.amount
@@ -185,16 +185,16 @@ class _Attempt:
         if epoch_reason:
             prices = self._model.prices
             pico = prices.cost(replace(usage, output_tokens=0)) if usage and prices else None
-            run.emit(events.EpochStarted(run.id, epoch_reason, to_usd(pico)))
+            run.emit(events.EpochStarted, epoch_reason, to_usd(pico))
         if miss:
             run.misses.append(miss)
-            run.emit(events.CacheMissed(run.id, miss))
+            run.emit(events.CacheMissed, miss)
         for balance in run.balances:
             if balance.used >= WARN_AT_FRACTION:
                 run.warn(balance)
         is_dearer = hold.amount.pico is not None and (charged.pico or 0) > hold.amount.pico
         if usage and (is_dearer or charged.tokens > hold.amount.tokens):
-            run.emit(events.HoldExceeded(run.id, hold.id, hold.amount, charged))
+            run.emit(events.HoldExceeded, hold.id, hold.amount, charged)
             if not run.toolbox.provider_tools:  # Then it is the allowance that was too small, not our bound.
                 await self._quote.learn_from_overrun(hold, usage, charged)
         await learning.observe(run, self._draft.policy)

@@ -15,6 +15,8 @@ from symloop.providers.base import Chunk
 from symloop.providers.wire import Piece, Wire
 from symloop.runtime.rope import Rope
 
+_NOTHING_HASHED = hashlib.sha256()
+
 
 class End(NamedTuple):
     """Running totals at the end of the head, or of a message."""
@@ -30,10 +32,9 @@ class End(NamedTuple):
 
 
 class _Checkpoint(NamedTuple):
-    """The body's hash up to a block, given the markers before it."""
+    """The body's hash up to an offset of its unmarked bytes."""
 
-    block: int
-    markers: Markers
+    offset: int
     state: hashlib._Hash
 
 
@@ -60,7 +61,8 @@ class Prompt:
         self._starts = array("Q", [0])
         """Where each block starts, and where the last one ends."""
         self._mark_at = bytearray()
-        self._checkpoints: list[_Checkpoint] = []
+        self._checkpoints: dict[Markers, _Checkpoint] = {}
+        """By the markers that came before. The hash resumes just ahead of the first marker that came or went."""
         rules, options = wire.model.rules, json_bytes(wire.options)
         tools = [piece for piece in wire.head if piece.kind == "tool"]
         overhead = rules.overhead_tokens + len(options)
@@ -77,7 +79,7 @@ class Prompt:
     def branch(self, stale_messages: int) -> Prompt:
         other = copy.copy(self)
         other.stale_messages = stale_messages
-        other.outline, other.ends, other._checkpoints = self.outline.copy(), self.ends.copy(), []
+        other.outline, other.ends, other._checkpoints = self.outline.copy(), self.ends.copy(), {}
         other._bytes, other._starts, other._mark_at = self._bytes.copy(), self._starts[:], self._mark_at.copy()
         return other
 
@@ -98,36 +100,25 @@ class Prompt:
             self._add_message(note, stale=False)
 
     def body(self, markers: Markers) -> Body:
-        return Body(self._chunks(0, len(self._mark_at), markers), self._hash(markers))
-
-    def _chunks(self, first: int, stop: int, markers: Markers) -> list[Chunk]:
-        """The bytes of a range of blocks, with their markers."""
+        """The exact bytes with these markers, and their SHA-256."""
+        cuts = [self._starts[index + 1] - self._mark_at[index] for index, _ in markers]
         chunks: list[Chunk] = []
-        done = self._starts[first]
-        for index, ttl in markers:
-            if first <= index < stop:
-                cut = self._starts[index + 1] - self._mark_at[index]
-                chunks += (*self._bytes.chunks(done, cut), self.wire.marker(ttl or ""))
-                done = cut
-        return chunks + self._bytes.chunks(done, self._starts[stop])
-
-    def _hash(self, markers: Markers) -> hashlib._Hash:
-        """SHA-256 of the exact bytes, resumed from just before the first marker that came or went."""
-
-        def before(block: int) -> Markers:
-            return tuple([marker for marker in markers if marker.index < block])
-
-        valid = [point for point in self._checkpoints if point.markers == before(point.block)]
-        done, _, state = valid[-1] if valid else (0, (), hashlib.sha256())
-        stops = [*(marker.index for marker in markers), len(self._mark_at)]
-        self._checkpoints = [point for point in valid if point.block in stops]
-        for stop in stops:
-            if stop > done:
+        known, self._checkpoints = self._checkpoints, {}
+        done, state = 0, _NOTHING_HASHED
+        for count, cut in enumerate([*cuts, self._starts[-1]]):
+            before = markers[:count]
+            unhashed = self._bytes.chunks(done, cut)
+            if count:
+                unhashed.insert(0, self.wire.marker(before[-1].ttl or ""))
+            chunks += unhashed
+            if (point := known.get(before)) and point.offset <= cut:
+                state, unhashed = point.state, self._bytes.chunks(point.offset, cut)
+            if unhashed:
                 state = state.copy()
-                for chunk in self._chunks(done, stop, markers):
+                for chunk in unhashed:
                     state.update(chunk)
-                self._checkpoints.append(_Checkpoint(done := stop, before(stop), state))
-        return state
+            self._checkpoints[before] = _Checkpoint(done := cut, state)
+        return Body(chunks, state)
 
     def _add_message(self, message: Message, *, stale: bool) -> None:
         last = self.ends[-1]
@@ -162,4 +153,4 @@ class Prompt:
         del self.ends[messages + 1 :], self._starts[blocks + 1 :], self._mark_at[blocks:]
         self._bytes.truncate(self._starts[-1])
         self.outline.truncate(blocks)
-        self._checkpoints = [point for point in self._checkpoints if point.block <= blocks]
+        self._checkpoints = {key: point for key, point in self._checkpoints.items() if point.offset <= self._starts[-1]}

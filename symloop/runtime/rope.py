@@ -45,10 +45,12 @@ class Rope:
     def chunks(self, start: int, stop: int) -> list[Chunk]:
         """The bytes between two offsets. Later changes to the rope do not reach them."""
         chunks: list[Chunk] = []
-        for slab in range(bisect_right(self._starts, start) - 1, len(self._starts)):
+        sealed = self._starts[-1]
+        while start < stop and start < sealed:
+            slab = bisect_right(self._starts, start) - 1
             offset = self._starts[slab]
-            if offset >= stop:
-                break
-            whole = memoryview(self._slabs[slab]) if slab < len(self._slabs) else self._open
-            chunks.append(whole[max(0, start - offset) : stop - offset])
+            chunks.append(memoryview(self._slabs[slab])[start - offset : stop - offset])
+            start = self._starts[slab + 1]
+        if start < stop:
+            chunks.append(self._open[start - sealed : stop - sealed])
         return chunks

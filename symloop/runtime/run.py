@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from symloop import events
 from symloop.budget import Balance, Budget, Pot, Scope
@@ -17,13 +17,15 @@ from symloop.money import NOTHING, Amount
 from symloop.providers import Provider
 from symloop.results import Outcome, Result
 from symloop.runtime.journal import Journal
-from symloop.runtime.log import log, log_event
+from symloop.runtime.log import is_logged, log, log_event
 from symloop.runtime.settings import Settings, Subscriber
 from symloop.runtime.setup import Observer, Setup, Toolbox
 from symloop.runtime.streaming import Consumer
 from symloop.session import Session
 from symloop.store import Store
 from symloop.usage import Usage
+
+P = ParamSpec("P")
 
 WARN_AT_FRACTION = 0.8
 NO_USAGE = Usage()
@@ -115,9 +117,13 @@ class Run:
 
     def warn(self, balance: Balance) -> None:
         if self.allows(("warning", balance.pot), 1):
-            self.emit(events.BudgetWarning(self.id, balance))
+            self.emit(events.BudgetWarning, balance)
 
-    def emit(self, event: events.Event) -> None:
+    def emit(self, kind: Callable[Concatenate[str, P], events.Event], *fields: P.args, **named: P.kwargs) -> None:
+        """Make an event of this run, if anyone would hear of it."""
+        if not (self.subscribers or self.consumer or self.parent or is_logged(kind)):
+            return
+        event = kind(self.id, *fields, **named)
         log_event(event)
         for subscriber in self.subscribers:
             notify(subscriber, event)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -34,14 +34,8 @@ async def answer_open_calls(run: Run, run_tool: RunTool) -> Outcome | None:
     await run.wait_for_consumer()
     await run.journal.save()  # A yes is used up on disk before it takes effect.
     max_chars = _room_for_each(run, len(calls))
-    keep_alive = KeepAlive(run, "tool")
-    try:
-        for batch in _batches(run, [call for call in calls if not isinstance(tools.get(call.name), ClientTool)]):
-            await _all([_answer(run, call, run_tool, max_chars) for call in batch])
-    except BaseException:
-        await keep_alive.stop(at_once=True)
-        raise
-    await keep_alive.stop()
+    for batch in _batches(run, calls):
+        await _all(run, [asyncio.create_task(_answer(run, call, run_tool, max_chars)) for call in batch])
     return Outcome.AWAITING_TOOLS if session.open_calls else None
 
 
@@ -70,32 +64,41 @@ def _room_for_each(run: Run, calls: int) -> int:
     return limit if window is None else min(limit, 2 * window // calls)
 
 
-def _batches(run: Run, calls: Sequence[ToolCall]) -> Iterator[list[ToolCall]]:
-    batch: list[ToolCall] = []
+def _batches(run: Run, calls: Sequence[ToolCall]) -> list[list[ToolCall]]:
+    batches: list[list[ToolCall]] = [[]]
     for call in calls:
-        if (tool := run.toolbox.tools.get(call.name)) and tool.sequential:
-            yield from (batch, [call])
-            batch = []
+        tool = run.toolbox.tools.get(call.name)
+        if isinstance(tool, ClientTool):
+            continue
+        if tool and tool.sequential:
+            batches += ([call], [])
         else:
-            batch.append(call)
-    yield batch
+            batches[-1].append(call)
+    return [batch for batch in batches if batch]
 
 
-async def _all(work: list[Coroutine[Any, Any, None]]) -> None:
-    """Run all to their end. If one fails or we are cancelled, none is left running."""
-    tasks = [asyncio.create_task(one) for one in work]
+async def _all(run: Run, tasks: list[asyncio.Task[None]]) -> None:
+    """Run all to their end, keeping the cache alive. If one fails or we are cancelled, none is left running."""
+    keep_alive = None
     try:
+        await asyncio.sleep(0)  # Tools that wait for nothing are done after this.
         for task in tasks:
+            if not (keep_alive or task.done()):
+                keep_alive = KeepAlive(run, "tool")
             await task
     except BaseException:
         await _cancel(tasks)
+        if keep_alive:
+            await keep_alive.stop(at_once=True)
         raise
+    if keep_alive:
+        await keep_alive.stop()
 
 
 async def _answer(run: Run, call: ToolCall, run_tool: RunTool, max_chars: int) -> None:
     run.running_calls.add(call.id)
     clock = run.settings.clock
-    run.emit(events.ToolStarted(run.id, call))
+    run.emit(events.ToolStarted, call)
     started_at, exception = clock.now(), None
     try:
         result = to_result(call.id, await _within_time(run, call, run_tool), max_chars)
@@ -112,7 +115,7 @@ async def _answer(run: Run, call: ToolCall, run_tool: RunTool, max_chars: int) -
     run.session.append(result)
     run.running_calls.remove(call.id)
     await run.journal.save()
-    run.emit(events.ToolFinished(run.id, call, result, exception, clock.now() - started_at))
+    run.emit(events.ToolFinished, call, result, exception, clock.now() - started_at)
 
 
 async def _within_time(run: Run, call: ToolCall, run_tool: RunTool) -> object:

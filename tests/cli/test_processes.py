@@ -19,13 +19,19 @@ from symloop_strategies.ladder import Ladder
 
 
 class Fast(Clock):
-    start = time.time()
+    # Skips most of the wait for a refresh.
+
+    skipped_s = 0
 
     def now(self):
-        return self.start + (time.time() - self.start) * 600
+        return time.time() + self.skipped_s
 
     def call_later(self, seconds, action):
-        return super().call_later(seconds / 600, action)
+        async def skip_ahead():
+            self.skipped_s += seconds
+            await action()
+
+        return super().call_later(0.2, skip_ahead)
 
 
 class Warm(Ladder):

@@ -3,7 +3,7 @@
 import pytest
 
 from symloop import Prices, Usage
-from symloop.budget.bound import worst_case
+from symloop.budget.bound import worst_tariff
 from symloop.models import find_model
 from symloop.providers import OpenAIChat
 
@@ -33,7 +33,7 @@ def test_openrouter_prices_new_models_and_routing_suffixes(model_id):
 def test_a_write_price_applies_to_a_cache_that_takes_no_markers():
     model = find_model("openai-chat:claude-sonnet-5-6", "https://api.anthropic.com/v1/")
     assert not model.rules.slots
-    assert model.cost(Usage(1000, 0, 0, 1000)) == worst_case(model, 1000, (), ())[0].pico == 1000 * 2_500_000
+    assert model.cost(Usage(1000, 0, 0, 1000)) == worst_tariff(model, 1000, (), ()).of(1000, 0).pico == 1000 * 2_500_000
 
 
 @pytest.mark.parametrize(

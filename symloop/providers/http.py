@@ -1,0 +1,124 @@
+"""The HTTP client under the SDK clients that we make. It is slow to import, so it is loaded on first use.
+
+The SDKs' own adapter to aiohttp copies each body twice and each header many times, for an eighth of a step's CPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+from urllib.request import getproxies
+
+import aiohttp
+import httpx2
+from aiohttp.abc import AbstractStreamWriter
+
+from symloop.providers.base import Chunk
+
+# Below this, copying bytes costs less than another write to the socket.
+_WORTH_A_WRITE_BYTES = 64 * 1024
+_MAX_CONNECTIONS = 1000
+# A connection that the server closes just as we use it leaves an uncertain charge, so we close first.
+_IDLE_S = 5
+
+
+def http_client(sdk: Any) -> httpx2.AsyncClient:
+    """The SDK's own knows the rules of the proxy variables."""
+    return sdk.DefaultAioHttpClient() if getproxies().keys() - {"no"} else _Client()
+
+
+class Upload(aiohttp.Payload, httpx2.AsyncByteStream):
+    """A body that is sent from where it lies, and so is never held whole while its reply is awaited."""
+
+    _autoclose = True
+
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        super().__init__(chunks)
+        self._size = sum(map(len, chunks))
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        for chunk in self._writes():
+            await writer.write(chunk)
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        for chunk in self._writes():
+            yield chunk
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(self._value).decode(encoding, errors)
+
+    def _writes(self) -> Iterator[Chunk]:
+        if max(map(len, self._value)) < _WORTH_A_WRITE_BYTES:
+            yield b"".join(self._value)
+            return
+        for is_large, chunks in groupby(self._value, lambda chunk: len(chunk) >= _WORTH_A_WRITE_BYTES):
+            run = list(chunks)
+            yield from run if is_large else [b"".join(run)]
+
+
+class _Client(httpx2.AsyncClient):
+    def __init__(self) -> None:
+        super().__init__(transport=_Transport(), follow_redirects=True)
+
+    def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
+        """This client has no headers, cookies or base URL to merge into what the SDK gives."""
+        if not isinstance(content := given.get("content"), Upload):
+            return super().build_request(method, url, **given)
+        extensions = {"timeout": httpx2.Timeout(given["timeout"]).as_dict()}
+        return httpx2.Request(
+            method, url, params=given["params"], headers=given["headers"], stream=content, extensions=extensions
+        )
+
+
+class _Transport(httpx2.AsyncBaseTransport):
+    def __init__(self) -> None:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=_MAX_CONNECTIONS, keepalive_timeout=_IDLE_S, ssl=httpx2.create_ssl_context()
+            ),
+            headers={"Accept-Encoding": "gzip, deflate"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,  # httpx does it.
+        )
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        limits_s = request.extensions["timeout"]
+        try:
+            response = await self._session.request(
+                request.method,
+                str(request.url),
+                headers=request.headers.multi_items(),
+                data=request.stream,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(sock_connect=limits_s["connect"], sock_read=limits_s["read"]),
+            )
+            if response.content_type == "application/json":
+                return httpx2.Response(response.status, headers=response.raw_headers, content=await response.read())
+        except (TimeoutError, aiohttp.ClientError) as error:
+            raise _for_the_sdk(error) from error
+        return httpx2.Response(response.status, headers=response.raw_headers, stream=_Download(response))
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+
+class _Download(httpx2.AsyncByteStream):
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            while chunk := await self._response.content.readany():
+                yield chunk
+        except (TimeoutError, aiohttp.ClientError) as error:
+            raise _for_the_sdk(error) from error
+
+    async def aclose(self) -> None:
+        self._response.release()
+
+
+def _for_the_sdk(error: Exception) -> httpx2.TransportError:
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return httpx2.ConnectTimeout(str(error))
+    return httpx2.ReadTimeout(str(error)) if isinstance(error, TimeoutError) else httpx2.NetworkError(str(error))

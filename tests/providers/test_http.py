@@ -1,0 +1,57 @@
+"""Our HTTP client under the real SDK, against a loopback server."""
+
+import gzip
+import json
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from symloop import Agent, ProviderError
+from symloop.providers import Anthropic
+from tests.kit import MODEL_ID
+
+USAGE = {"input_tokens": 9, "output_tokens": 1}
+REPLY = {"content": [{"type": "text", "text": "Hi"}], "stop_reason": "end_turn", "usage": USAGE}
+PROMPT = "A long prompt. " * 20_000
+
+
+@pytest.fixture
+async def server(monkeypatch):
+    async def answer(request):
+        seen.append((request.raw_path, (await request.json())["messages"][0]["content"][0]["text"]))
+        if request.path.startswith("/moved"):
+            raise web.HTTPTemporaryRedirect("/v1/messages")
+        assert "gzip" in request.headers["Accept-Encoding"]
+        body = gzip.compress(json.dumps(REPLY).encode())
+        return web.Response(body=body, headers={"Content-Encoding": "gzip"}, content_type="application/json")
+
+    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+    app, seen = web.Application(), []
+    app.router.add_post("/{path:.*}", answer)
+    async with Server(app, host="127.0.0.1") as running:
+        running.seen = seen
+        yield running
+
+
+def agent_at(url):
+    return Agent(model=Anthropic(MODEL_ID, base_url=str(url), api_key="key"), max_attempts=1)
+
+
+async def test_a_redirect_gets_the_body_again_and_a_compressed_reply_is_read(server):
+    assert (await agent_at(server.make_url("/moved")).run(PROMPT)).output == "Hi"
+    assert server.seen == [("/moved/v1/messages", PROMPT), ("/v1/messages", PROMPT)]
+
+
+async def test_a_proxy_in_the_environment_is_used(server, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", str(server.make_url("")))
+    assert (await agent_at("http://127.0.0.1:9/proxied").run(PROMPT)).output == "Hi"
+    assert [text for _, text in server.seen] == [PROMPT]
+
+
+async def test_a_connection_that_was_refused_costs_nothing(server):
+    with pytest.raises(ProviderError) as failure:
+        await agent_at("http://127.0.0.1:9/refused").run("Hi")
+    assert (failure.value.kind, failure.value.uncertain_cost) == ("connection", 0)
