@@ -1,4 +1,4 @@
-"""Runs every contender against the simulator on loopback, and prints the tables of docs/performance.md."""
+"""Runs every contender against a model on loopback, and prints the tables of docs/performance.md."""
 
 import argparse
 import json
@@ -10,8 +10,10 @@ import sys
 import tempfile
 import time
 
+from benchmarks.peers import canned
 from benchmarks.peers.threads import SimulatorWithThreads
 from symloop.simulator import Call
+from symloop.simulator.loopback import serve
 
 FRAMEWORKS = {
     "anthropic": ["tool_runner", "agno", "langchain", "pydantic_ai"],
@@ -49,7 +51,8 @@ class Bench:
         sim, self.first_request_at = SimulatorWithThreads(self.script, keep_requests=False), None
         python = sys.executable if contender.startswith("symloop") else self.peers_python
         command = [python, "-m", "benchmarks.peers.measure", kind, contender, protocol, *map(str, sizes)]
-        with sim.serve() as url, tempfile.TemporaryDirectory() as home:
+        server = serve(canned.handle, 0) if kind in ("cpu", "memory") else sim.serve()
+        with server as url, tempfile.TemporaryDirectory() as home:
             environment = os.environ | QUIET | sim.environ(url) | {"XDG_DATA_HOME": home, "XDG_CONFIG_HOME": home}
             started_at = time.time()
             printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout

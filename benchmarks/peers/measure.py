@@ -11,18 +11,20 @@ from pathlib import Path
 
 from benchmarks.peers import contenders, workload
 
-ROUNDS = 5
+CPU_S = 3
+"""Each figure is the median of as many rounds as it takes to use this much."""
 
 
 async def converse(run, requests, conversations=1):
+    calls_before = workload.calls
     answers = await asyncio.gather(*(run(workload.prompt(requests, number)) for number in range(conversations)))
     assert set(answers) == {"Done."}, answers[:1]
+    assert workload.calls - calls_before == (requests - 1) * conversations
 
 
-async def median_cpu_ms(work, rounds=ROUNDS):
+async def median_cpu_ms(work):
     samples = []
-    for _ in range(rounds):
-        gc.collect()
+    while sum(samples) < 1000 * CPU_S:
         started = time.process_time()
         await work()
         samples.append(1000 * (time.process_time() - started))
@@ -39,8 +41,7 @@ async def cpu(make, requests, conversations):
         for _ in range(repeats):
             await converse(run, requests, conversations)
 
-    total = repeats * requests * conversations
-    return await median_cpu_ms(work, ROUNDS if total <= 64 else 3 if total <= 256 else 1) / total
+    return await median_cpu_ms(work) / (repeats * requests * conversations)
 
 
 async def stream(make):
@@ -48,7 +49,7 @@ async def stream(make):
     run = make()
     deltas = len(await run("long"))
     assert 1000 <= deltas <= 1002, deltas
-    return await median_cpu_ms(lambda: run("long"), 15)
+    return await median_cpu_ms(lambda: run("long"))
 
 
 async def memory(make, requests, conversations):

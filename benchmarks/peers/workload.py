@@ -7,6 +7,7 @@ INSTRUCTIONS = ("You keep the records of a warehouse. Look things up before you 
 
 on_last_call = None
 """Set to an async function to hold each conversation in its last tool call."""
+calls = 0
 
 
 def _make_tool(number):
@@ -17,6 +18,8 @@ def _make_tool(number):
             query: What to look for.
             remaining: How many lookups will follow.
         """
+        global calls
+        calls += 1
         if on_last_call and not remaining:
             await on_last_call()
         return (f"Register {number}, entry {query}: twelve pallets, checked and shelved.\n" * 40)[:2048]

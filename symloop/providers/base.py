@@ -11,7 +11,7 @@ from symloop.models import Model
 from symloop.providers.wire import Briefing, Wire
 from symloop.usage import Usage
 
-Chunk = bytes | bytearray | memoryview
+Chunk = bytes | memoryview
 
 
 class Request(NamedTuple):

@@ -107,12 +107,12 @@ class Prompt:
         done, state = 0, _NOTHING_HASHED
         for count, cut in enumerate([*cuts, self._starts[-1]]):
             before = markers[:count]
-            unhashed = self._bytes.chunks(done, cut)
+            unhashed = self._bytes.views(done, cut)
             if count:
                 unhashed.insert(0, self.wire.marker(before[-1].ttl or ""))
             chunks += unhashed
             if (point := known.get(before)) and point.offset <= cut:
-                state, unhashed = point.state, self._bytes.chunks(point.offset, cut)
+                state, unhashed = point.state, self._bytes.views(point.offset, cut)
             if unhashed:
                 state = state.copy()
                 for chunk in unhashed:

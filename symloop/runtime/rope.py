@@ -4,53 +4,48 @@ from __future__ import annotations
 
 from bisect import bisect_right
 
-from symloop.providers.base import Chunk
-
-SLAB_BYTES = 128 * 1024
+# Each append copies the last slab, and each slab takes a write to the socket. So the last is small, and the rest large.
+LAST_SLAB_BYTES = 32 * 1024
+SLAB_BYTES = 1024 * 1024
 
 
 class Rope:
     def __init__(self) -> None:
-        self._slabs: list[bytes] = []
+        self._slabs = [b""]
         self._starts = [0]
-        """Of each slab, and then of the open end."""
-        self._open = bytearray()
 
     def __len__(self) -> int:
-        return self._starts[-1] + len(self._open)
+        return self._starts[-1] + len(self._slabs[-1])
 
     def append(self, data: bytes) -> None:
-        self._open += data
-        if len(self._open) >= SLAB_BYTES:
+        if len(self._slabs[-1]) >= LAST_SLAB_BYTES:
             self.seal()
+        self._slabs[-1] += data
 
     def seal(self) -> None:
-        """Make a slab of the open end, which copies can then share."""
-        if self._open:
-            self._slabs.append(bytes(self._open))
-            self._starts.append(len(self))
-            self._open = bytearray()
+        """Start a new last slab. Copies share the ones before it."""
+        if len(self._slabs) > 1 and len(self._slabs[-2]) < SLAB_BYTES:
+            self._starts.pop()
+            self._slabs[-2:] = [self._slabs[-2] + self._slabs[-1]]
+        self._starts.append(len(self))
+        self._slabs.append(b"")
 
     def truncate(self, size: int) -> None:
-        while size < self._starts[-1]:
-            self._starts.pop()
-            self._open = bytearray(self._slabs.pop())
-        del self._open[size - self._starts[-1] :]
+        kept = bisect_right(self._starts, size)
+        del self._slabs[kept:], self._starts[kept:]
+        self._slabs[-1] = self._slabs[-1][: size - self._starts[-1]]
 
     def copy(self) -> Rope:
         other = Rope()
-        other._slabs, other._starts, other._open = self._slabs.copy(), self._starts.copy(), self._open.copy()
+        other._slabs, other._starts = self._slabs.copy(), self._starts.copy()
         return other
 
-    def chunks(self, start: int, stop: int) -> list[Chunk]:
+    def views(self, start: int, stop: int) -> list[bytes | memoryview]:
         """The bytes between two offsets. Later changes to the rope do not reach them."""
-        chunks: list[Chunk] = []
-        sealed = self._starts[-1]
-        while start < stop and start < sealed:
-            slab = bisect_right(self._starts, start) - 1
+        views: list[bytes | memoryview] = []
+        slab = bisect_right(self._starts, start) - 1
+        while start < stop and slab < len(self._slabs):
             offset = self._starts[slab]
-            chunks.append(memoryview(self._slabs[slab])[start - offset : stop - offset])
-            start = self._starts[slab + 1]
-        if start < stop:
-            chunks.append(self._open[start - sealed : stop - sealed])
-        return chunks
+            views.append(memoryview(self._slabs[slab])[start - offset : stop - offset])
+            start, slab = offset + len(self._slabs[slab]), slab + 1
+        return views

@@ -53,8 +53,10 @@ async def _reply(handle: Handler, request: web.BaseRequest) -> web.StreamRespons
                 raw += chunk
         headers = {name.lower(): value for name, value in request.headers.items()}
         response = await handle(request.method, request.path, headers, bytes(raw))
-        outgoing.set_status(response.status)
-        outgoing.headers.update({"content-type": response.content_type, **response.headers})
+        headers = {"content-type": response.content_type, **response.headers}
+        if response.ending == "complete" and response.content_type == "application/json":
+            return web.Response(status=response.status, headers=headers, body=b"".join(response.chunks))
+        outgoing = web.StreamResponse(status=response.status, headers=headers)
         if response.ending != "unanswered":
             await outgoing.prepare(request)
             for chunk in response.chunks:

@@ -16,7 +16,8 @@ from tests.kit import LONG_INSTRUCTIONS, assert_each_reads_the_last, looks_up
 def test_a_rope_holds_what_plain_bytes_would_and_its_chunks_never_change(changes, start, size):
     ours, plain, handed_out = rope.Rope(), b"", []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rope, "SLAB_BYTES", 16)
+        patch.setattr(rope, "LAST_SLAB_BYTES", 16)
+        patch.setattr(rope, "SLAB_BYTES", 48)
         for change in changes:
             if isinstance(change, bytes):
                 ours.append(change)
@@ -25,7 +26,7 @@ def test_a_rope_holds_what_plain_bytes_would_and_its_chunks_never_change(changes
                 ours.copy().truncate(0)
                 ours.truncate(min(change, len(plain)))
                 plain = plain[:change]
-            handed_out.append((ours.chunks(start, start + size), plain[start : start + size]))
+            handed_out.append((ours.views(start, start + size), plain[start : start + size]))
     assert len(ours) == len(plain)
     assert [b"".join(chunks) for chunks, _ in handed_out] == [expected for _, expected in handed_out]
 
