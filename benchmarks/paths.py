@@ -3,7 +3,6 @@
 The simulator runs in another process, so the CPU is the client's alone.
 """
 
-import argparse
 import asyncio
 import gc
 import itertools
@@ -16,9 +15,11 @@ import tracemalloc
 
 from benchmarks.peers.workload import INSTRUCTIONS
 from symloop import Agent, Budget, Media, events, tool
+from symloop.replay import html_report, replay
 from symloop.runtime.compaction import INSTRUCTION
 from symloop.simulator import Call, Reply, Simulator
 from symloop.store import open_store
+from tests.postgres import private_cluster
 
 MODEL = "anthropic:claude-sonnet-5-6"
 
@@ -91,6 +92,27 @@ def image(size, store):
     return cpu_ms(agent().run([picture, "8 1"]))
 
 
+def traces(conversations, steps):
+    chance = random.Random(0)
+
+    def step(number):
+        wait = {"after": chance.choice(["tool", "tool", "user"]), "gap_s": 10 ** chance.uniform(0, 3.3)}
+        return {"keep": 2 * number, "append": [["text", 80], ["user", chance.randint(50, 900)]], **wait}
+
+    return [
+        {"tools_tokens": 3000, "system_tokens": 900, "steps": [*map(step, range(steps))]} for _ in range(conversations)
+    ]
+
+
+async def replaying(conversations, steps):
+    replay(traces(conversations, steps), MODEL)
+
+
+async def reporting(size, store):
+    result = replay(traces(1, size), MODEL)
+    return await cpu_ms(asyncio.to_thread(html_report, result))
+
+
 PATHS = {
     "steps on Anthropic": (30, steps_on()),
     "steps on Responses": (30, steps_on(model="openai:gpt-6.2-sol")),
@@ -104,13 +126,14 @@ PATHS = {
     "parallel calls, for 4 steps": (10, lambda size, store: cpu_ms(agent().run(f"4 {size}"))),
     "parallel calls on SQLite": (10, lambda size, store: cpu_ms(agent(store=store).run(f"4 {size}"))),
     "KB of image, for 8 steps": (500, image),
+    "conversations of 30 to replay": (20, lambda size, store: cpu_ms(replaying(size, 30))),
+    "steps of one conversation to replay": (300, lambda size, store: cpu_ms(replaying(1, size))),
+    "steps to report on": (300, reporting),
 }
 
 
 async def sizes(folder, postgres):
-    paths = dict(PATHS)
-    if postgres:
-        paths["steps on PostgreSQL"] = (30, steps_on(store=postgres))
+    paths = PATHS | {"steps on PostgreSQL": (30, steps_on(store=postgres))}
     print("| Size | CPU ms | At ten times | Growth |\n| --- | --- | --- | --- |")
     for number, (name, (size, measure)) in enumerate(paths.items()):
         _, usual, large = [
@@ -144,12 +167,9 @@ async def long_session(folder):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--postgres", metavar="URL")
-    arguments = parser.parse_args()
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.Process(target=simulate, args=(theirs,), daemon=True).start()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, private_cluster(fsync=True) as cluster:
         os.environ.update(ours.recv(), XDG_DATA_HOME=scratch, XDG_CONFIG_HOME=scratch)
-        asyncio.run(sizes(scratch, arguments.postgres))
+        asyncio.run(sizes(scratch, cluster.new_store_url()))
         asyncio.run(long_session(scratch))
