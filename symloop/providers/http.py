@@ -1,6 +1,6 @@
 """The HTTP client under the SDK clients that we make. It is slow to import, so it is loaded on first use.
 
-The SDKs' own adapter to aiohttp copies each body twice and each header many times, for an eighth of a step's CPU.
+The SDKs' own adapter to aiohttp copies each body twice and each header many times, for a sixth of a step's CPU.
 """
 
 from __future__ import annotations
@@ -59,7 +59,8 @@ class Upload(aiohttp.Payload, httpx2.AsyncByteStream):
 
 class _Client(httpx2.AsyncClient):
     def __init__(self) -> None:
-        super().__init__(transport=_Transport(), follow_redirects=True)
+        self._direct = _Transport()
+        super().__init__(transport=self._direct)
 
     def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
         """This client has no headers, cookies or base URL to merge into what the SDK gives."""
@@ -70,6 +71,14 @@ class _Client(httpx2.AsyncClient):
             method, url, params=given["params"], headers=given["headers"], stream=content, extensions=extensions
         )
 
+    async def send(self, request: httpx2.Request, **given: Any) -> httpx2.Response:
+        if "auth" in given:  # Credentials that the SDK renews as it goes.
+            return await super().send(request, **given)
+        response = await self._direct.handle_async_request(request)
+        if not given.get("stream"):
+            await response.aread()
+        return response
+
 
 class _Transport(httpx2.AsyncBaseTransport):
     def __init__(self) -> None:
@@ -77,9 +86,7 @@ class _Transport(httpx2.AsyncBaseTransport):
             connector=aiohttp.TCPConnector(
                 limit=_MAX_CONNECTIONS, keepalive_timeout=_IDLE_S, ssl=httpx2.create_ssl_context()
             ),
-            headers={"Accept-Encoding": "gzip, deflate"},
             cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,  # httpx does it.
         )
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
@@ -90,17 +97,34 @@ class _Transport(httpx2.AsyncBaseTransport):
                 str(request.url),
                 headers=request.headers.multi_items(),
                 data=request.stream,
-                allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(sock_connect=limits_s["connect"], sock_read=limits_s["read"]),
             )
-            if response.content_type == "application/json":
-                return httpx2.Response(response.status, headers=response.raw_headers, content=await response.read())
+            whole = await response.read() if response.content_type == "application/json" else None
         except (TimeoutError, aiohttp.ClientError) as error:
             raise _for_the_sdk(error) from error
-        return httpx2.Response(response.status, headers=response.raw_headers, stream=_Download(response))
+        # aiohttp has decompressed it.
+        headers = [header for header in response.raw_headers if header[0].lower() != b"content-encoding"]
+        if whole is None:
+            return httpx2.Response(response.status, headers=headers, stream=_Download(response), request=request)
+        return _Whole(whole, response.status, headers=headers, request=request)
 
     async def aclose(self) -> None:
         await self._session.close()
+
+
+class _Whole(httpx2.Response):
+    """A response that has been read, and so skips httpx's decoders."""
+
+    def __init__(self, body: bytes, status: int, **given: Any) -> None:
+        super().__init__(status, stream=httpx2.ByteStream(body), **given)
+        self._body = body
+
+    @property
+    def content(self) -> bytes:
+        return self._body
+
+    async def aread(self) -> bytes:
+        return self._body
 
 
 class _Download(httpx2.AsyncByteStream):

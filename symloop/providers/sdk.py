@@ -231,7 +231,7 @@ class SdkProvider(Provider):
         token = IS_POSTING.set(True)
         try:
             # Never the SDK's retries, also on the user's client: each attempt needs a hold of its own.
-            return await client.post(path, options={"max_retries": 0, "headers": headers}, **arguments)
+            return await client.post(path, options={"max_retries": 0, "headers": headers, "params": {}}, **arguments)
         finally:
             IS_POSTING.reset(token)
 

@@ -3,13 +3,18 @@
 import gzip
 import json
 
+import anthropic
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from symloop import Agent, ProviderError
+from symloop.events import CallFailed
 from symloop.providers import Anthropic
-from tests.kit import MODEL_ID
+from symloop.providers.http import http_client
+from symloop.simulator import Fault
+from tests.kit import MODEL_ID, of_type
+from tests.providers.kit import ask
 
 USAGE = {"input_tokens": 9, "output_tokens": 1}
 REPLY = {"content": [{"type": "text", "text": "Hi"}], "stop_reason": "end_turn", "usage": USAGE}
@@ -55,3 +60,44 @@ async def test_a_connection_that_was_refused_costs_nothing(server):
     with pytest.raises(ProviderError) as failure:
         await agent_at("http://127.0.0.1:9/refused").run("Hi")
     assert (failure.value.kind, failure.value.uncertain_cost) == ("connection", 0)
+
+
+async def test_a_request_with_renewed_credentials_goes_through_their_flow(server):
+    def signed(request):
+        request.url = request.url.copy_with(path="/signed")
+        return request
+
+    async with http_client(anthropic) as client:
+        body = {"messages": [{"content": [{"text": "Hello"}]}]}
+        response = await client.send(client.build_request("POST", str(server.make_url("/")), json=body), auth=signed)
+    assert (response.json(), server.seen) == (REPLY, [("/signed", "Hello")])
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("model", [f"anthropic:{MODEL_ID}", "openai:gpt-6.2-sol"])
+async def test_each_fault_is_one_request_and_is_charged_as_it_may_be_billed(served, model, streamed):
+    faults = [
+        Fault.status(529),
+        Fault.gateway(),
+        Fault.disconnect(),
+        Fault.cut(),
+        Fault.garbage(),
+        Fault.stream_error(),
+    ]
+    served.script, seen = [*faults, "Done."], []
+    agent = Agent(model=model, clock=served.clock, max_attempts=7, subscribers=[seen.append])
+    assert (await ask(agent, "Hi", streamed=streamed)).output == "Done."
+    assert len(served.requests) == 7
+    assert [failure.uncertain.pico > 0 for failure in of_type(seen, CallFailed)] == [False, *[True] * 5]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_silence_is_a_time_out(served, streamed):
+    class Impatient(Anthropic):
+        def client_settings(self):
+            return super().client_settings() | {"timeout": 0.2}
+
+    served.script = [Fault.silence()]
+    with pytest.raises(ProviderError) as failure:
+        await ask(Agent(model=Impatient(MODEL_ID), max_attempts=1), "Hi", streamed=streamed)
+    assert (failure.value.kind, failure.value.maybe_billed) == ("timeout", True)
