@@ -5,6 +5,7 @@ The SDKs' own adapter to aiohttp copies each body twice and each header many tim
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -32,14 +33,24 @@ class Upload(aiohttp.Payload, httpx2.AsyncByteStream):
     """A body that is sent from where it lies, and so is never held whole while its reply is awaited."""
 
     _autoclose = True
+    limit_s: float | None = None
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         super().__init__(chunks)
         self._size = sum(map(len, chunks))
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        for chunk in self._writes():
-            await writer.write(chunk)
+        if (self._size or 0) < _WORTH_A_WRITE_BYTES:  # Too small to block.
+            return await writer.write(b"".join(self._value))
+        transport = getattr(writer, "transport", None)
+        try:
+            async with asyncio.timeout(self.limit_s):  # aiohttp's own limits start once the body is written.
+                for chunk in self._writes():
+                    await writer.write(chunk)
+        except (TimeoutError, asyncio.CancelledError):
+            if transport:
+                transport.abort()  # Closing would wait for a peer that does not read.
+            raise
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         for chunk in self._writes():
@@ -49,9 +60,6 @@ class Upload(aiohttp.Payload, httpx2.AsyncByteStream):
         return b"".join(self._value).decode(encoding, errors)
 
     def _writes(self) -> Iterator[Chunk]:
-        if max(map(len, self._value)) < _WORTH_A_WRITE_BYTES:
-            yield b"".join(self._value)
-            return
         for is_large, chunks in groupby(self._value, lambda chunk: len(chunk) >= _WORTH_A_WRITE_BYTES):
             run = list(chunks)
             yield from run if is_large else [b"".join(run)]
@@ -66,7 +74,8 @@ class _Client(httpx2.AsyncClient):
         """This client has no headers, cookies or base URL to merge into what the SDK gives."""
         if not isinstance(content := given.get("content"), Upload):
             return super().build_request(method, url, **given)
-        extensions = {"timeout": httpx2.Timeout(given["timeout"]).as_dict()}
+        limits_s = httpx2.Timeout(given["timeout"]).as_dict()
+        content.limit_s, extensions = limits_s["write"], {"timeout": limits_s}
         return httpx2.Request(
             method, url, params=given["params"], headers=given["headers"], stream=content, extensions=extensions
         )

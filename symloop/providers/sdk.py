@@ -98,6 +98,11 @@ class SdkProvider(Provider):
         self._own_client, self._base_url, self._api_key = client, base_url, api_key
         self.client_classes = " ".join(kind.__name__ for kind in type(client).__mro__)
         self.url = str(client.base_url) if client else base_url or self._variable("BASE_URL") or self.default_url
+        if client is None and re.search(r"//[^/]*@|\?", self.url):
+            raise ConfigError(
+                "The base URL has a user name or a query, which the SDK cannot use. Pass a client of your own, "
+                "with default_headers or default_query."
+            )
         self.model = find_model(f"{self.platform_name()}:{model}", self.url, checked_prices(prices))
         self.options = dict(options or {})
         environment = sorted(

@@ -6,10 +6,12 @@ What came after that request, the latest reply and its results or the new prompt
 
 from __future__ import annotations
 
+from symloop.errors import ProviderError
 from symloop.messages import Message, Reply, Stop
 from symloop.runtime.drafts import Order, current_prompt, output_limit
 from symloop.runtime.holds import reported_part
 from symloop.runtime.paid_call import paid_call
+from symloop.runtime.rejections import is_too_long
 from symloop.runtime.run import Run
 from symloop.session import Compaction, Record
 
@@ -39,7 +41,13 @@ async def compact_if_full(run: Run, *, is_overfull: bool = False) -> bool:
 
     order = Order("summary", covered, Message.note(INSTRUCTION), SUMMARY_TOKENS, keep=keep)
     while not run.has_given_up_compacting:
-        await paid_call(run, order)
+        try:
+            await paid_call(run, order)
+        except ProviderError as error:
+            if not is_too_long(error):
+                raise
+            run.has_given_up_compacting = True
+            break
         if isinstance(session.log[-1], Compaction):
             run.journal.working.prompt = None
             session.drop_before(session.length - 1)

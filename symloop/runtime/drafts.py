@@ -140,7 +140,9 @@ def output_limit(run: Run, wire: Wire, purpose: events.Purpose = "step") -> int:
         return wire.refresh_output_tokens or 0
     limit, rules = run.settings.max_output_tokens, wire.model.rules
     if purpose == "summary":  # A limit that suits short answers would cut every summary off.
-        room = rules.context_window // 8 if rules.context_window else MAX_SUMMARY_TOKENS
+        last = run.session.last_step
+        known_to_fit = last.usage.input_tokens if last and last.usage else 0
+        room = rules.context_window // 8 if rules.context_window else known_to_fit // 4
         limit = max(limit, min(room, MAX_SUMMARY_TOKENS))
     limit = min(limit, rules.max_output_tokens or limit)
     if limit < wire.min_output_tokens:

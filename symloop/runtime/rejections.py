@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 from symloop.errors import ProviderError
-from symloop.messages import Media, ToolResult
+from symloop.messages import Block, Media, Text, ToolResult
 from symloop.providers.failures import TOO_LONG
 from symloop.runtime.run import Run
 from symloop.session import Revised
@@ -13,7 +15,8 @@ from symloop.tools import to_result
 
 # Results shorter than this together are not what fills a window.
 _HARMLESS_CHARS = 2000
-_BLAMES_MEDIA = re.compile(r"image|pdf|document|media|file", re.IGNORECASE)
+_CHARS_PER_MEDIA = 6000
+_BLAMES_MEDIA = re.compile(r"(?<![a-z])(image|pdf|document|media|file)s?(?![a-z])", re.IGNORECASE)
 _LEFT_OUT = "[The provider did not accept this result's images or documents, so they are left out.]"
 
 
@@ -22,14 +25,16 @@ def is_too_long(error: ProviderError) -> bool:
 
 
 def revise_results(run: Run, error: ProviderError) -> bool:
-    """Shrink the newest results if they may be the cause, and say whether anything changed. The log keeps both."""
-    results = run.session.unanswered_results
-    has_media = any(isinstance(part, Media) for result in results for part in result.content)
-    lengths = [len(result.text) for result in results]
-    if has_media and (is_too_long(error) or (error.blames_request and _BLAMES_MEDIA.search(str(error)))):
+    """Shrink the newest results if they are the likely cause, and say whether they were. The log keeps both."""
+    results, last = run.session.unanswered_results, run.session.messages[-1]
+    text, media = _weights([part for result in results for part in result.content])
+    prompts_text, prompts_media = _weights(last.blocks)  # A prompt that is to blame is withdrawn instead.
+    is_too_much = is_too_long(error) and text + media > max(_HARMLESS_CHARS, prompts_text + prompts_media)
+    is_unreadable = error.blames_request and _BLAMES_MEDIA.search(str(error)) and not prompts_media
+    if media and (media > text if is_too_much else is_unreadable):
         revised = tuple(map(_without_media, results))
-    elif is_too_long(error) and sum(lengths) > _HARMLESS_CHARS and run.allows("results cut", 3):
-        revised = tuple(_cut(result, max(lengths) // 4) for result in results)
+    elif is_too_much and run.allows("results cut", 3):
+        revised = tuple(_cut(result, max(len(each.text) for each in results) // 4) for result in results)
     else:
         return False
     run.session.append(Revised(revised))
@@ -37,12 +42,19 @@ def revise_results(run: Run, error: ProviderError) -> bool:
     return True
 
 
+def _weights(blocks: Sequence[Block]) -> tuple[int, int]:
+    """Of the text, and of the images and documents, in characters."""
+    text = sum(len(block.text) for block in blocks if isinstance(block, Text))
+    return text, sum(max(_CHARS_PER_MEDIA, len(block.data) // 10) for block in blocks if isinstance(block, Media))
+
+
 def _without_media(result: ToolResult) -> ToolResult:
     if not any(isinstance(part, Media) for part in result.content):
         return result
-    text = f"{result.text}\n{_LEFT_OUT}".lstrip()
-    return to_result(result.call_id, text, len(text), is_error=True)
+    return replace(result, content=(Text(f"{result.text}\n{_LEFT_OUT}".lstrip()),), is_error=True)
 
 
 def _cut(result: ToolResult, max_chars: int) -> ToolResult:
-    return to_result(result.call_id, result.uncut or result.text, max_chars, is_error=result.is_error)
+    media = [part for part in result.content if isinstance(part, Media)]
+    text = result.uncut or result.text
+    return to_result(result.call_id, [text, *media] if media else text, max_chars, is_error=result.is_error)

@@ -17,25 +17,27 @@ class Consumer:
         self.task = asyncio.current_task()
         self._events: asyncio.Queue[Event | None] = asyncio.Queue()
         self._is_hungry = asyncio.Event()
-        self._has_left = False
+        self._is_released = self._has_left = False
 
     def receive(self, event: Event | None) -> None:
-        self._is_hungry.clear()
+        if not self._is_released:
+            self._is_hungry.clear()
         self._events.put_nowait(event)
 
     async def next(self) -> Event | None:
+        self.task = asyncio.current_task()
         if self._events.empty():
             self._is_hungry.set()
         return await self._events.get()
 
     async def caught_up(self) -> None:
-        if not self._has_left:
-            await self._is_hungry.wait()
+        await self._is_hungry.wait()
         if self._has_left:
             raise SessionError("The task that was reading this stream left it, and began another run on its session.")
 
     def release(self, *, has_left: bool = False) -> None:
-        """Nobody will read on, so nobody must wait for that."""
+        """From now on nobody waits for the reader."""
+        self._is_released = True
         self._has_left |= has_left
         self._is_hungry.set()
 
@@ -45,6 +47,7 @@ async def stream_of(execute: Callable[[Consumer], Coroutine[Any, Any, object]]) 
     consumer = Consumer()
     task = asyncio.create_task(execute(consumer))
     task.add_done_callback(lambda _: consumer.receive(None))
+    task.add_done_callback(lambda _: consumer.release())  # A sub-agent may outlive the run.
     try:
         while (event := await consumer.next()) is not None:
             yield event
@@ -52,4 +55,3 @@ async def stream_of(execute: Callable[[Consumer], Coroutine[Any, Any, object]]) 
     finally:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
-        consumer.release()

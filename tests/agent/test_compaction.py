@@ -103,7 +103,7 @@ async def test_results_too_dense_for_the_window_are_cut_until_they_fit(sim, sqli
     assert loaded.full_output(loaded.messages[2].results[0].call_id) == "漢字" * 25_000
 
 
-@pytest.mark.parametrize("complaint", ["Could not process image", "Your credit balance is too low"])
+@pytest.mark.parametrize("complaint", ["Could not process image", "No such inference profile. See the documentation."])
 async def test_an_image_is_left_out_only_when_the_provider_blames_it(sim, complaint):
     def lookup(order: int):
         return ["The label:", Media(b"not a picture", "image/png")]
@@ -123,3 +123,21 @@ async def test_an_image_is_left_out_only_when_the_provider_blames_it(sim, compla
         with pytest.raises(ProviderError) as failure:
             await agent.run("Go")
         assert isinstance(failure.value.session.messages[-1].results[0].content[1], Media)
+
+
+async def test_a_prompt_that_is_too_long_is_withdrawn_and_the_results_before_it_stay_whole(sim):
+    def lookup(order: int):
+        return ["x" * 30_000, Media(b"picture", "image/png")]
+
+    sim.script, agent = [Call("lookup", {"order": 1})], agent_on(sim, "claude-haiku-4-5", tools=[lookup], max_steps=1)
+    session = (await agent.run("Go")).session
+    before = list(session.messages)
+    with pytest.raises(ProviderError):
+        await agent.run("word " * 200_000, session=session)
+    assert session.messages == before
+
+
+async def test_a_summary_that_is_itself_too_long_does_not_stop_the_run(sim):
+    sim.script = working(40, Fault.status(413))
+    assert (await agent_on(sim, compact_at_tokens=9000).run("Go")).output == "Done."
+    assert len(summaries(sim)) == 1

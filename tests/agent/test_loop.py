@@ -262,3 +262,17 @@ async def test_a_setting_passed_to_run_and_an_async_subscriber_are_explained(sim
         await agent_on(sim).run("Hi", max_steps=3)
     with pytest.raises(ConfigError, match="never be awaited"):
         await agent_on(sim, subscribers=[watch]).run("Hi")
+
+
+async def test_a_stream_that_another_task_reads_on_is_waited_for(sim):
+    sim.script, agent = [Call("lookup", {"order": 1}), "First.", "Second."], agent_on(sim, store="memory")
+    stream = agent.stream("Go", session="handed over")
+    await anext(stream)
+
+    async def read_on():
+        return [event async for event in stream][-1].result
+
+    reading = asyncio.create_task(read_on())
+    await asyncio.sleep(0)
+    assert (await agent.run("Next", session="handed over")).output == "Second."
+    assert (await reading).output == "First."

@@ -2,13 +2,14 @@
 
 import gzip
 import json
+import socket
 
 import anthropic
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from symloop import Agent, ProviderError
+from symloop import Agent, ConfigError, ProviderError
 from symloop.events import CallFailed
 from symloop.providers import Anthropic
 from symloop.providers.http import http_client
@@ -39,6 +40,11 @@ async def server(monkeypatch):
     async with Server(app, host="127.0.0.1") as running:
         running.seen = seen
         yield running
+
+
+class Impatient(Anthropic):
+    def client_settings(self):
+        return super().client_settings() | {"timeout": 0.2}
 
 
 def agent_at(url):
@@ -93,11 +99,21 @@ async def test_each_fault_is_one_request_and_is_charged_as_it_may_be_billed(serv
 
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_silence_is_a_time_out(served, streamed):
-    class Impatient(Anthropic):
-        def client_settings(self):
-            return super().client_settings() | {"timeout": 0.2}
-
     served.script = [Fault.silence()]
     with pytest.raises(ProviderError) as failure:
         await ask(Agent(model=Impatient(MODEL_ID), max_attempts=1), "Hi", streamed=streamed)
     assert (failure.value.kind, failure.value.maybe_billed) == ("timeout", True)
+
+
+async def test_a_server_that_stops_reading_a_large_body_is_a_time_out():
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        model = Impatient(MODEL_ID, base_url=f"http://127.0.0.1:{deaf.getsockname()[1]}", api_key="key")
+        with pytest.raises(ProviderError) as failure:
+            await Agent(model=model, max_attempts=1).run("x" * 16_000_000)
+    assert failure.value.kind == "timeout"
+
+
+@pytest.mark.parametrize("url", ["http://me:secret@127.0.0.1:9", "http://127.0.0.1:9/v1?version=1"])
+def test_a_base_url_that_the_sdk_would_mangle_is_refused(url):
+    with pytest.raises(ConfigError, match="user name or a query"):
+        agent_at(url)

@@ -1,6 +1,7 @@
 """What only PostgreSQL has to get through: restarts, lost answers and locks held elsewhere."""
 
 import asyncio
+import select
 from contextlib import ExitStack
 
 import psycopg
@@ -10,7 +11,7 @@ from symloop.budget import Budget
 from symloop.errors import StoreError
 from symloop.money import NOTHING
 from symloop.store import Append, postgres
-from tests.store.helpers import KEY, ask, child, cost, kinds, open_chat, said, settled, spend, until
+from tests.store.helpers import KEY, ask, child, cost, kinds, open_chat, settled, spend, until
 
 pytestmark = pytest.mark.parametrize("url", ["postgres"], indirect=True)
 TEAM = Budget(tokens=100, name="team")
@@ -52,10 +53,10 @@ async def test_while_it_is_down_nothing_is_reserved_and_usage_is_settled_after(
 async def test_eight_processes_overspend_by_nothing_through_a_crash_of_the_database(store, url, postgres_cluster):
     with ExitStack() as stack:
         processes = [stack.enter_context(child("drain", url, 20_000, 50)) for _ in range(8)]
-        billed = int(await said(processes[0]))
+        assert select.select([process.stdout for process in processes], [], [], 60)[0]  # Whichever starts first.
         postgres_cluster.stop("immediate")
         postgres_cluster.start()
-        billed += sum(int(bill) for process in processes for bill in process.stdout)
+        billed = sum(int(bill) for process in processes for bill in process.stdout)
         assert [process.wait() for process in processes] == [0] * 8
     (balance,) = await store.balances(name="team")
     assert 19_000 < billed <= 20_000
