@@ -199,14 +199,14 @@ class DurableRun:
         except temporal.WorkflowFailureError as failure:
             await self._locker.drop_prompt()
             error = await self._locker.error() or SymloopError(_why_stopped(failure))
-            charges = await self._locker.charges()
-            error.session, error.cost, error.uncertain_cost = self._session, charges.spent.usd, charges.uncertain.usd
+            error.session = self._session
+            error.cost, error.uncertain_cost = await self._locker.charges()
             raise error from failure
         session = Session(self._session.id, self._session.user, stored=True)
         session.extend((await self._agent.sessions.records(session))[: progress.session_length])
         output, charges = await self._locker.output(session), await self._locker.charges()
         outcome = Outcome(str(progress.outcome))
-        return DurableResult(output, outcome, charges.spent.usd, charges.uncertain.usd, progress.steps, session)
+        return DurableResult(output, outcome, *charges, progress.steps, session)
 
     async def _waiting(self, is_patient: bool) -> list[str] | None:
         """None once the run has ended."""

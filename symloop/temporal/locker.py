@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from decimal import Decimal
 from typing import Any
 
 from symloop.budget import Balance, Budget, Pot
@@ -36,10 +37,12 @@ class Locker:
         self.meter = Pot(pot_key("run", run_id, "object=meter", None, 0), None, None, Budget(tokens=0))
         """Has no limit. It totals the run's charges, those of sub-agents and of dead workers included."""
 
-    async def charges(self) -> Balance:
+    async def charges(self) -> tuple[Decimal | None, Decimal | None]:
+        """USD settled and uncertain, once the run is over. A hold that is still open is a lost worker's."""
         key = self.meter.key
         found = await self._store.balances(after=key[:-1], limit=1)
-        return found[0] if found and found[0].pot == key else Balance(key, None, None)
+        balance = found[0] if found and found[0].pot == key else Balance(key, None, None)
+        return balance.spent.usd, balance.uncertain.plus(balance.held).usd
 
     async def put_prompt(self, prompt: UserPrompt) -> None:
         parts = read_parts(prompt, "prompt")

@@ -22,8 +22,10 @@ const VIEWS = {
   },
 };
 
+const viewAt = (url) => (new URL(url).hash === "#admin" ? "admin" : "user");
+
 function show(refusal) {
-  const name = location.hash === "#admin" ? "admin" : "user";
+  const name = viewAt(location.href);
   const view = VIEWS[name];
   const credential = sessionStorage.getItem(name);
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${name}` ? "page" : null;
@@ -61,5 +63,6 @@ function signIn(name, { credential, help }, refusal) {
   );
 }
 
-addEventListener("hashchange", () => show());
+// Drawing the same view again would wipe what is being typed.
+addEventListener("hashchange", ({ oldURL, newURL }) => viewAt(oldURL) !== viewAt(newURL) && show());
 show();
