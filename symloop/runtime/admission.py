@@ -52,7 +52,8 @@ def _claim(run: Run, given: Sequence[Budget]) -> None:
     # Only a session's last run can be resumed, so each claim replaces the one before.
     _claims_of(run)[key_of(run.session)] = run.claim = _Claim(given)
     run.store.forget_with(run.claim, run=run.id, session=None if run.parent else run.scope.session)
-    run.store.forget_with(run.claim, session=None if run.parent else delegated(run.scope.session))
+    if not run.parent:
+        run.store.forget_with(run.claim, session=delegated(run.scope.session))
 
 
 def _claims_of(run: Run) -> dict[SessionKey, _Claim]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from symloop.errors import ConfigError, SessionError
-from symloop.messages import Media, Message, Stop, ToolResult
+from symloop.messages import Message, Stop, ToolResult
 from symloop.runtime.inputs import Parts
 from symloop.runtime.run import Run
 from symloop.runtime.tool_calls import can_stay_open
 from symloop.session import Paused
-from symloop.tools import ClientTool, to_result
+from symloop.tools import ClientTool, to_result, with_capped_text
 
 Decisions = Mapping[str, bool | str]
 
@@ -27,9 +27,7 @@ def add_results(run: Run, results: list[ToolResult]) -> None:
     if len(set(given) & expected) < len(given):
         raise SessionError(f"Results came for calls {given}, but those that wait for one are {sorted(expected)}.")
     for result in results:
-        value = [result.text, *(part for part in result.content if isinstance(part, Media))]
-        content = value if len(value) > 1 else result.text
-        session.append(to_result(result.call_id, content, run.settings.max_tool_output_chars, is_error=result.is_error))
+        session.append(with_capped_text(result, result.text, run.settings.max_tool_output_chars))
 
 
 def add_prompt(run: Run, prompt: Parts) -> Message:
@@ -60,10 +58,14 @@ def pick_up(run: Run, decisions: Decisions | None, *, is_retry: bool) -> None:
         session.append(Message.note(GO_ON))
 
 
+def are_decisions(given: object) -> bool:
+    return isinstance(given, Mapping) and all(isinstance(one, bool | str) for one in given.values())
+
+
 def _decide(run: Run, decisions: Decisions) -> None:
     session = run.session
     waiting = {approval.id: approval.call for approval in session.approvals}
-    if not isinstance(decisions, Mapping) or not all(isinstance(one, bool | str) for one in decisions.values()):
+    if not are_decisions(decisions):
         raise ConfigError("approvals must map each approval's id to True, False, or a reason for saying no.")
     if unknown := decisions.keys() - waiting.keys():
         raise SessionError(f"No call waits for approval {min(unknown)!r}. Those that wait: {list(waiting) or 'none'}.")

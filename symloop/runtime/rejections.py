@@ -11,7 +11,7 @@ from symloop.messages import Block, Media, Text, ToolResult
 from symloop.providers.failures import TOO_LONG
 from symloop.runtime.run import Run
 from symloop.session import Revised
-from symloop.tools import to_result
+from symloop.tools import with_capped_text
 
 # Results shorter than this together are not what fills a window.
 _HARMLESS_CHARS = 2000
@@ -34,7 +34,8 @@ def revise_results(run: Run, error: ProviderError) -> bool:
     if media and (media > text if is_too_much else is_unreadable):
         revised = tuple(map(_without_media, results))
     elif is_too_much and run.allows("results cut", 3):
-        revised = tuple(_cut(result, max(len(each.text) for each in results) // 4) for result in results)
+        max_chars = max(len(result.text) for result in results) // 4
+        revised = tuple(with_capped_text(result, result.uncut or result.text, max_chars) for result in results)
     else:
         return False
     run.session.append(Revised(revised))
@@ -52,9 +53,3 @@ def _without_media(result: ToolResult) -> ToolResult:
     if not any(isinstance(part, Media) for part in result.content):
         return result
     return replace(result, content=(Text(f"{result.text}\n{_LEFT_OUT}".lstrip()),), is_error=True)
-
-
-def _cut(result: ToolResult, max_chars: int) -> ToolResult:
-    media = [part for part in result.content if isinstance(part, Media)]
-    text = result.uncut or result.text
-    return to_result(result.call_id, [text, *media] if media else text, max_chars, is_error=result.is_error)

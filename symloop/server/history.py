@@ -15,7 +15,7 @@ from symloop.messages import Media, Message, Text, ToolResult, json_bytes, to_js
 from symloop.server.ask import Turn
 from symloop.server.problems import Problem
 from symloop.session import Record
-from symloop.tools import to_result
+from symloop.tools import with_capped_text
 
 
 class Digest:
@@ -39,9 +39,7 @@ def as_records(messages: Iterable[Message], max_tool_output_chars: int) -> Itera
     """A client's messages as the library would have recorded them, so that they give the same bytes."""
     for message in messages:
         for result in message.results:
-            media = [part for part in result.content if isinstance(part, Media)]
-            value = [result.text, *media] if media else result.text
-            yield to_result(result.call_id, value, max_tool_output_chars, is_error=result.is_error)
+            yield with_capped_text(result, result.text, max_tool_output_chars)
         if not message.results:
             yield message
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -26,7 +26,7 @@ from symloop.errors import ConfigError, SessionError, SymloopError
 from symloop.messages import json_bytes
 from symloop.results import Approval, Outcome
 from symloop.runtime.inputs import UserPrompt
-from symloop.runtime.openings import Decisions
+from symloop.runtime.openings import Decisions, are_decisions
 from symloop.runtime.sessions import find_session
 from symloop.runtime.settings import Budgets, budgets_in
 from symloop.session import Session
@@ -177,7 +177,7 @@ class DurableRun:
 
     async def decide(self, approvals: Decisions) -> None:
         """Map ids to True, False, or a reason for saying no. The run goes on once all of a turn's are decided."""
-        if not isinstance(approvals, Mapping) or not all(isinstance(one, bool | str) for one in approvals.values()):
+        if not are_decisions(approvals):
             raise ConfigError(f"{approvals!r:.80} must map ids to True, False, or a reason for saying no.")
         decisions = await self._locker.put_reasons(approvals)
         try:

@@ -3,7 +3,7 @@
 from symloop.tools.answer import AnswerTool
 from symloop.tools.base import ClientTool, Context, Tool, Toolset, ToolsetUnavailable
 from symloop.tools.functions import FunctionTool, tool
-from symloop.tools.output import to_result
+from symloop.tools.output import to_result, with_capped_text
 
 __all__ = [
     "AnswerTool",
@@ -15,4 +15,5 @@ __all__ = [
     "ToolsetUnavailable",
     "to_result",
     "tool",
+    "with_capped_text",
 ]

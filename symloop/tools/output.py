@@ -9,7 +9,18 @@ def to_result(call_id: str, value: object, max_chars: int, *, is_error: bool = F
     has_media = isinstance(value, list | tuple) and any(isinstance(item, Media) for item in value)
     items = list(value) if has_media and isinstance(value, list | tuple) else [value]
     media = [item for item in items if isinstance(item, Media)]
-    text = clean("\n".join(_as_text(item) for item in items if not isinstance(item, Media)))
+    text = "\n".join(_as_text(item) for item in items if not isinstance(item, Media))
+    return _capped(call_id, text, media, max_chars, is_error)
+
+
+def with_capped_text(result: ToolResult, text: str, max_chars: int) -> ToolResult:
+    """The result as it would be had its tool returned `text` beside the same media."""
+    media = [part for part in result.content if isinstance(part, Media)]
+    return _capped(result.call_id, text, media, max_chars, result.is_error)
+
+
+def _capped(call_id: str, text: str, media: list[Media], max_chars: int, is_error: bool) -> ToolResult:
+    text = clean(text)
     if not text or text.isspace():
         return ToolResult(call_id, tuple(media) or (Text("(no output)"),), is_error)
     if len(text) <= max_chars:
