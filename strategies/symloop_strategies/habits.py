@@ -66,7 +66,7 @@ class Habits:
 
     def pauses_are_known(self) -> bool:
         """Whether any conversation has come back from a long wait."""
-        return any(any(row[2][1:]) for key, row in self._learned.items() if key.startswith(("tool", "user")))
+        return any(any(self._tally(key).reused[1:]) for key in self._learned if key.startswith(("tool", "user")))
 
     def was_read_lately(self, steps: int) -> bool:
         """Whether one of the last few requests that had come this far was promptly repeated."""
