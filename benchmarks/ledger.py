@@ -17,19 +17,21 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from symloop.budget import Ask, Budget, Ending, Scope
+from symloop.budget import Budget, HoldRequest, Scope, Settlement
 from symloop.money import NOTHING, Amount
 from symloop.store import MemoryStore, Store, open_store
 from symloop.usage import Usage
 
 PROMPT, OUTPUT_TOKEN = Amount(45_000_000_000, 12_000), Amount(15_000_000, 1)
-ENDING = Ending("settled", Amount(7_000_000_000, 12_200), Usage(12_000, 200, 11_500, 480, {"5m": 480}))
+ENDING = Settlement("settled", Amount(7_000_000_000, 12_200), Usage(12_000, 200, 11_500, 480, {"5m": 480}))
 ROUNDS, PAIRS_A_ROUND = 5, 2000
 
 
 async def call(store: Store, budget: Budget, run: str = "") -> None:
     pots = (budget.pot(Scope(run, "", None, store.durable), time.time()),)
-    ask = Ask(os.urandom(12).hex(), pots, "claude-sonnet-5-6", "step", PROMPT, OUTPUT_TOKEN, 4096, 256, NOTHING, _hash)
+    ask = HoldRequest(
+        os.urandom(12).hex(), pots, "claude-sonnet-5-6", "step", PROMPT, OUTPUT_TOKEN, 4096, 256, NOTHING, _hash
+    )
     await store.settle(await store.reserve(ask), ENDING)
 
 

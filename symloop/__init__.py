@@ -16,8 +16,8 @@ from symloop.errors import (
 )
 from symloop.messages import Media
 from symloop.models import Prices, register_model
+from symloop.preferences import Preferences
 from symloop.results import Outcome, Result
-from symloop.runtime.preferences import Preferences
 from symloop.runtime.run import Run
 from symloop.runtime.sessions import Sessions
 from symloop.session import Session

@@ -8,19 +8,19 @@ from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypedDict, Unpack
 
+from symloop.config.inputs import UserPrompt
+from symloop.config.settings import NAMES, Budgets, CacheChoice, Settings, snapshot
 from symloop.errors import ConfigError, ToolError
 from symloop.events import Event
 from symloop.messages import Message, Reply, Stop, ToolCall
 from symloop.results import Outcome, Result
 from symloop.runtime import steps, tool_calls
 from symloop.runtime.blocking import run_blocking
-from symloop.runtime.inputs import UserPrompt
+from symloop.runtime.compiled import CompiledAgent
 from symloop.runtime.lifecycle import Start, execute, held_open
 from symloop.runtime.openings import Decisions
 from symloop.runtime.run import Run
 from symloop.runtime.sessions import Sessions, find_session
-from symloop.runtime.settings import NAMES, Budgets, CacheChoice, Settings, snapshot
-from symloop.runtime.setup import Setup
 from symloop.runtime.streaming import Consumer, stream_of
 from symloop.runtime.subagents import delegate_to
 from symloop.session import Session
@@ -54,7 +54,7 @@ class Agent(Settings):
             raise ConfigError(f'The tool method {taken} hides part of Agent. Rename it, and use @tool(name="{taken}").')
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_setup"}
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
     # The loop. Override any of these: paying happens below them, so no override can skip a settlement.
 
@@ -94,13 +94,13 @@ class Agent(Settings):
                 return Outcome.REFUSED
             case Stop.OUTPUT_LIMIT if reply.message.calls and run.allows("cut off", MAX_CORRECTIONS):
                 return None
-        run.output = run.setup.partial_answer(reply.message)
+        run.output = run.compiled.partial_answer(reply.message)
         return {Stop.BUDGET: Outcome.BUDGET_EXHAUSTED, Stop.UNKNOWN: Outcome.UNKNOWN_STOP}.get(
             reply.stop, Outcome.TRUNCATED
         )
 
     def take_answer(self, run: Run, message: Message) -> Outcome | None:
-        answer = run.setup.answer
+        answer = run.compiled.answer
         if not (answer.is_attempted(message) if answer else not message.calls):
             return None
         if answer and answer.is_premature(message, run.session.unanswered_results):
@@ -157,20 +157,20 @@ class Agent(Settings):
         self, session: Session | str | None = None, *, user: str | None = None
     ) -> AbstractAsyncContextManager[Session]:
         """Hold a session open, so that its cache can be kept alive between turns and during approvals."""
-        return held_open(find_session(session, user, self.setup.store)[0], self.setup)
+        return held_open(find_session(session, user, self.compiled.store)[0], self.compiled)
 
     @property
     def sessions(self) -> Sessions:
-        return Sessions(self.setup.store)
+        return Sessions(self.compiled.store)
 
     def as_tool(self, *, budget: Budgets = None, **settings: Unpack[ToolSettings]) -> Tool:
         """This agent as another's tool. What it spends counts against `budget`, its own, and every ancestor's."""
-        if asking := [each.name for each in self.setup.tools if each.approval]:
+        if asking := [each.name for each in self.compiled.tools if each.approval]:
             raise ConfigError(
                 f"{asking[0]} needs approval, which nobody can give inside a tool call. "
                 "Give that tool to the parent, or approve the whole task with as_tool(approval=True)."
             )
-        settings.setdefault("name", self.setup.settings.name)
+        settings.setdefault("name", self.compiled.settings.name)
         if description := vars(type(self))["__doc__"] if type(self) is not Agent else None:
             settings.setdefault("description", description.strip())
         return tool(delegate_to(functools.partial(self.run, budget=budget)), **settings)
@@ -185,19 +185,19 @@ class Agent(Settings):
     @property
     def digest(self) -> str:
         """Changes when the models, instructions, tools, options, output limit or cache policy do."""
-        return self.setup.digest()
+        return self.compiled.digest()
 
     @property
-    def setup(self) -> Setup:
+    def compiled(self) -> CompiledAgent:
         """The settings as runs use them, checked. It is rebuilt when a setting has changed."""
         settings, state = snapshot(self), vars(self)
-        if "_setup" not in state or vars(state["_setup"].settings) != vars(settings):
-            state["_setup"] = Setup(settings, _tool_methods(self), state.setdefault("_learned", {}))
-        setup: Setup = state["_setup"]
-        return setup
+        if "_compiled" not in state or vars(state["_compiled"].settings) != vars(settings):
+            state["_compiled"] = CompiledAgent(settings, _tool_methods(self), state.setdefault("_learned", {}))
+        compiled: CompiledAgent = state["_compiled"]
+        return compiled
 
     async def _execute(self, start: Start, consumer: Consumer | None = None) -> Result:
-        return await execute(self.setup, self.loop, self.on_usage, start, consumer)
+        return await execute(self.compiled, self.loop, self.on_usage, start, consumer)
 
 
 def _declared_tools(cls: type[Agent]) -> dict[str, FunctionTool]:

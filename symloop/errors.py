@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from decimal import Decimal
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from symloop.session import Session
+from typing import Any
 
 
 class SymloopError(Exception):
     """The base of our errors. One that ends a run carries the session and what the run had cost."""
 
-    session: Session | None = None
+    session: Any = None
+    """The run's `Session`, if any. The type is not named, because sessions themselves raise these errors."""
     cost: Decimal | None = None
     uncertain_cost: Decimal | None = None
 

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from symloop.messages import Stop, ToolCall, ToolResult
+from symloop.budget import Balance
+from symloop.cache import Markers, Miss
+from symloop.messages import Purpose, Stop, ToolCall, ToolResult
 from symloop.money import Amount
 from symloop.results import Result
 from symloop.usage import Usage
 
-if TYPE_CHECKING:
-    from symloop.budget import Balance
-    from symloop.cache import Markers, Miss
-
-Purpose = Literal["step", "closing", "summary", "refresh"]
 EpochReason = Literal["compaction", "model", "prefix"]
 
 

@@ -17,6 +17,9 @@ from symloop.usage import Usage
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 MAX_MEDIA_BYTES = 50 * 2**20
 
+Purpose = Literal["step", "closing", "summary", "refresh"]
+"""Why a model is called: for the next reply, a last answer as the budget ends, a summary, or a keep-alive."""
+
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from symloop.messages import ToolCall
+from symloop.cache import Miss, Notice, Policy
+from symloop.session import Approval, Session
 from symloop.usage import Usage
-
-if TYPE_CHECKING:
-    from symloop.cache import Miss, Notice, Policy
-    from symloop.session import Session
 
 
 class Outcome(StrEnum):
@@ -25,14 +22,6 @@ class Outcome(StrEnum):
     AWAITING_TOOLS = "awaiting_tools"
     INVALID_OUTPUT = "invalid_output"
     UNKNOWN_STOP = "unknown_stop"
-
-
-@dataclass(frozen=True, slots=True)
-class Approval:
-    """A tool call that waits for a yes or a no. The id names this one call with these arguments."""
-
-    id: str
-    call: ToolCall
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from symloop import Agent, Outcome, events
-from symloop.runtime.settings import NAMES
+from symloop.config.settings import NAMES
 from symloop.simulator import Simulator
 from tests.children import CHILDREN
 from tests.integrations.temporal import temporal_address  # noqa: F401

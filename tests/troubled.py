@@ -57,7 +57,7 @@ def _spend(environment, barrier, store, usd, runs, seed):
     agent = Agent(model=MODEL, instructions=LONG_INSTRUCTIONS, tools=[lookup], **settings)
 
     async def main():
-        await agent.setup.providers[0].prepare()
+        await agent.compiled.providers[0].prepare()
         barrier.wait()
         await run_many(agent, runs, random.Random(seed))
 

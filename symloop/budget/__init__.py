@@ -1,7 +1,7 @@
 """Budgets, and the decisions that keep them. Nothing here does I/O or reads a clock."""
 
-from symloop.budget.accounts import Balance, Exhausted, Limit
-from symloop.budget.holds import Ask, Ending, Hold
+from symloop.budget.balance import Balance, Exhausted, Limit
 from symloop.budget.pots import Budget, Pot, Scope
+from symloop.budget.reservation import Hold, HoldRequest, Settlement
 
-__all__ = ["Ask", "Balance", "Budget", "Ending", "Exhausted", "Hold", "Limit", "Pot", "Scope"]
+__all__ = ["Balance", "Budget", "Exhausted", "Hold", "HoldRequest", "Limit", "Pot", "Scope", "Settlement"]

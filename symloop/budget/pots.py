@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
-from symloop.budget.names import escape, pot_key
+from symloop.budget.pot_keys import escape, pot_key
 from symloop.errors import ConfigError
 from symloop.money import Dollars, parse_usd, to_pico, to_usd
 

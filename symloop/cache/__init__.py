@@ -1,10 +1,11 @@
 """Cache decisions: where markers go, when an entry is refreshed, and why a read missed. No I/O and no clock."""
 
+from symloop.cache.driver import CacheDriver, Learning
 from symloop.cache.layout import Entry, Layout
 from symloop.cache.markers import AUTOMATIC, Marker, Markers, Notice
 from symloop.cache.misses import Cause, Miss
 from symloop.cache.outline import Block, Outline
-from symloop.cache.plan import Plan, Purpose
+from symloop.cache.plan import Plan
 from symloop.cache.planner import Planner
 from symloop.cache.policy import CachePolicy, Policy, Source, learn, resolve_policy
 from symloop.cache.strategy import Strategy, describe_strategy, find_strategy, register_strategy, strategy_names
@@ -20,6 +21,7 @@ from symloop.cache.waits import (
     WaitEnded,
     WaitKind,
 )
+from symloop.messages import Purpose
 from symloop.models import Rates, Rules, ttl_seconds
 
 __all__ = [
@@ -27,10 +29,12 @@ __all__ = [
     "IDLE_LIMIT_S",
     "REFRESH_MARGIN_S",
     "Block",
+    "CacheDriver",
     "CachePolicy",
     "Cause",
     "Entry",
     "Layout",
+    "Learning",
     "Marker",
     "Markers",
     "Miss",

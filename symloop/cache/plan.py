@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from symloop.cache.layout import Entry, Layout
 from symloop.cache.markers import AUTOMATIC, Marker, Markers, Notice, beside, broken_rule, in_order
 from symloop.cache.outline import Outline
 from symloop.cache.policy import Policy
 from symloop.errors import PlacementError
+from symloop.messages import Purpose
 from symloop.models import ttl_seconds
-
-Purpose = Literal["step", "summary", "refresh"]
 
 # Until a size has been reported, an estimate can be this many times too small.
 _ESTIMATE_ERROR = 2

@@ -15,7 +15,7 @@ from symloop.cache.layout import Entry, Layout
 from symloop.cache.markers import AUTOMATIC, Marker, Markers
 from symloop.cache.misses import Cause, Miss, what_changed
 from symloop.cache.outline import Outline
-from symloop.cache.plan import Plan, Purpose, callers_markers, checked, cold_prefixes, joined, limits
+from symloop.cache.plan import Plan, callers_markers, checked, cold_prefixes, joined, limits
 from symloop.cache.policy import Policy, known_to
 from symloop.cache.trail import Trail
 from symloop.cache.waits import (
@@ -30,6 +30,7 @@ from symloop.cache.waits import (
     WaitEnded,
     WaitKind,
 )
+from symloop.messages import Purpose
 from symloop.models import ttl_seconds
 from symloop.usage import Usage
 

@@ -109,9 +109,9 @@ async def reset_estimate(
 ) -> None:
     """Stop enlarging a model's holds for a past bill that was above its hold."""
     opened, key = await existing_store(store), correction_key(model)
-    if await opened.get_settings(key) == [None]:
+    if await opened.get_documents(key) == [None]:
         raise ConfigError(f"The holds of {model!r} are not enlarged in {place_of(opened)}.")
-    await opened.update_setting(key, lambda _: None)
+    await opened.update_document(key, lambda _: None)
     say("Reset. A process that is running keeps its larger holds until it restarts.")
 
 

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from symloop.budget.accounts import HELD, SPENT, UNCERTAIN, effect
+from symloop.budget.balance import HELD, SPENT, UNCERTAIN, effect
 from symloop.cli.common import ExitCode, JsonOption, LimitOption, StoreOption, blocking, existing_store, place_of
 from symloop.cli.terminal import amount_json, count, dollars, moment, note, one_line, print_json, print_table, say
 from symloop.errors import ConfigError, StoreError
 from symloop.money import Amount, to_usd
-from symloop.store import Entry, Keys, Report, Store, read_public_keys
+from symloop.store import Keys, LedgerEntry, Report, Store, read_public_keys
 
 app = typer.Typer(name="ledger", help="Show, verify, correct and export the ledger.", no_args_is_help=True)
 
@@ -154,7 +154,7 @@ async def _list_uncertain(store: Store, limit: int, as_json: bool) -> None:
         note("No charge is uncertain.")
 
 
-def _read(entry: Entry) -> dict[str, Any]:
+def _read(entry: LedgerEntry) -> dict[str, Any]:
     """An entry's fields, with its time and amount as people read them."""
     try:
         fields = entry.fields

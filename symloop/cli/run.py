@@ -15,9 +15,9 @@ import typer
 from symloop.budget import Budget
 from symloop.cli.common import AgentArgument, ExitCode, JsonOption, StoreOption, UserOption
 from symloop.cli.terminal import ask, note, plural
+from symloop.config.inputs import MAX_TEXT_CHARS
 from symloop.errors import ConfigError, SessionError
 from symloop.runtime.blocking import run_blocking
-from symloop.runtime.inputs import MAX_TEXT_CHARS
 from symloop.runtime.sessions import GENERATED
 
 if TYPE_CHECKING:

@@ -141,7 +141,7 @@ async def export(
 
 async def stored_traces(store: str | None, ids: Sequence[str], user: str | None) -> AsyncIterator[dict[str, Any]]:
     """The traces of these sessions; with no ids, of all that have made a request, the oldest first."""
-    from symloop.session.trace import to_trace
+    from symloop.replay.export import to_trace
 
     kept = Sessions(await existing_store(store))
     keys = [(user or "", each) for each in ids] or [

@@ -11,7 +11,7 @@ from symloop.budget import Balance
 from symloop.cli.terminal import count, dollars, note, one_line, prose
 from symloop.messages import Stop, ToolCall
 from symloop.money import NOTHING, to_usd
-from symloop.results import Approval
+from symloop.session import Approval
 
 _BRIEF_CHARS = 160
 

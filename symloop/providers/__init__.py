@@ -2,8 +2,8 @@
 
 from symloop.providers.anthropic import Anthropic
 from symloop.providers.base import Provider, Wrapper
-from symloop.providers.names import provider_for
 from symloop.providers.openai import OpenAI, OpenAIChat
 from symloop.providers.openrouter import OpenRouter
+from symloop.providers.prefixes import provider_for
 
 __all__ = ["Anthropic", "OpenAI", "OpenAIChat", "OpenRouter", "Provider", "Wrapper", "provider_for"]

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from symloop.messages import Reply
 from symloop.models import Model
-from symloop.providers.wire import Briefing, Wire
+from symloop.providers.wire import RequestHead, Wire
 from symloop.usage import Usage
 
 Chunk = bytes | memoryview
 
 
-class Request(NamedTuple):
+class WireRequest(NamedTuple):
     chunks: Sequence[Chunk]
     headers: Mapping[str, str]
     streamed: bool
+    ttls: Collection[str] = ()
+    """The TTLs at which the request's cache markers can write."""
+    call_ids: Container[str] = ()
+    """The ids of the tool calls in the request's history."""
 
     @property
     def body(self) -> bytes:
@@ -44,7 +48,7 @@ class Provider(ABC):
     account: Account
 
     @abstractmethod
-    def wire(self, briefing: Briefing) -> Wire:
+    def wire(self, head: RequestHead) -> Wire:
         """Raises `ConfigError` for options or tools that the protocol cannot take."""
 
     @abstractmethod
@@ -52,10 +56,10 @@ class Provider(ABC):
         """Do whatever can be slow or fail before any money is held."""
 
     @abstractmethod
-    async def send(self, request: Request, progress: Progress) -> Reply:
+    async def send(self, request: WireRequest, progress: Progress) -> Reply:
         """Make exactly one attempt. Raises `ProviderError`, or `UsageError` for counts that cannot be true."""
 
-    async def count_tokens(self, request: Request) -> int | None:
+    async def count_tokens(self, request: WireRequest) -> int | None:
         """The provider's own free estimate of the prompt, if it gives one."""
         return None
 
@@ -68,14 +72,14 @@ class Wrapper(Provider):
         self.model = inner.model
         self.account = inner.account
 
-    def wire(self, briefing: Briefing) -> Wire:
-        return self.inner.wire(briefing)
+    def wire(self, head: RequestHead) -> Wire:
+        return self.inner.wire(head)
 
     async def prepare(self) -> None:
         await self.inner.prepare()
 
-    async def send(self, request: Request, progress: Progress) -> Reply:
+    async def send(self, request: WireRequest, progress: Progress) -> Reply:
         return await self.inner.send(request, progress)
 
-    async def count_tokens(self, request: Request) -> int | None:
+    async def count_tokens(self, request: WireRequest) -> int | None:
         return await self.inner.count_tokens(request)

@@ -13,7 +13,7 @@ from symloop.models.catalog import DEAREST_HOST
 from symloop.providers.openai import OpenAIChat
 from symloop.providers.openai.chat_requests import ChatWire
 from symloop.providers.openai.requests import LEAST_OUTPUT_TOKENS
-from symloop.providers.wire import Briefing, Finish, Wire, cache_control, nested, ttl_of
+from symloop.providers.wire import RequestHead, RequestTail, Wire, cache_control, nested, ttl_of
 
 _LEAST_THINKING_TOKENS = 1024
 
@@ -30,25 +30,25 @@ class OpenRouter(OpenAIChat):
             raise self.missing_key()
         return self.isolated(self.url, api_key)
 
-    def make_wire(self, briefing: Briefing) -> Wire:
+    def make_wire(self, head: RequestHead) -> Wire:
         if ":online" in self.model.id or "@preset/" in self.model.id:
             raise ConfigError(
                 f"{self.model.name} can add searches or other models after the cost was reserved. Use a plain model id."
             )
-        return OpenRouterWire(self.model, briefing)
+        return OpenRouterWire(self.model, head)
 
 
 class OpenRouterWire(ChatWire):
     refused = ("route", "plugins", "transforms", "preset", "image_config")
 
-    def __init__(self, model: Model, briefing: Briefing) -> None:
+    def __init__(self, model: Model, head: RequestHead) -> None:
         self._takes_cache_control = bool(model.rules.slots) and not model.rules.implicit_writes
-        options = dict(briefing.options)
+        options = dict(head.options)
         if self._takes_cache_control and options.get("cache_control"):
             self.own_automatic = ttl_of(options.pop("cache_control"))
         if self._takes_cache_control:  # `can_mark` says which results.
             model = replace(model, rules=replace(model.rules, markable=model.rules.markable | {"tool_result"}))
-        super().__init__(model, replace(briefing, options=options))
+        super().__init__(model, replace(head, options=options))
 
     def can_mark(self, results: Sequence[ToolResult]) -> bool:
         """OpenRouter takes a marker on Claude's tool results, but does not document it.
@@ -65,7 +65,7 @@ class OpenRouterWire(ChatWire):
         options["reasoning"] = asked | nested(options, "reasoning")
         del options["thinking"]
 
-    def read_options(self, options: dict[str, Any], briefing: Briefing) -> None:
+    def read_options(self, options: dict[str, Any], head: RequestHead) -> None:
         if "effort" in options:
             effort, reasoning = options.pop("effort"), nested(options, "reasoning")
             # OpenRouter takes a budget or an effort, and refuses both.
@@ -99,7 +99,7 @@ class OpenRouterWire(ChatWire):
     def marker(self, ttl: str) -> bytes:
         return cache_control(ttl) if self._takes_cache_control else super().marker(ttl)
 
-    def cache_fields(self, finish: Finish) -> dict[str, Any]:
+    def cache_fields(self, finish: RequestTail) -> dict[str, Any]:
         # The session keeps a conversation on the host that has its cache.
         sticky = {} if "session_id" in self.options else {"session_id": finish.conversation}
         if not self._takes_cache_control:

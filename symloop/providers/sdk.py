@@ -19,10 +19,10 @@ from symloop.errors import ConfigError, ProviderError, SymloopError
 from symloop.messages import Reply, json_bytes
 from symloop.models import Prices, find_model
 from symloop.models.catalog import checked_prices
-from symloop.providers.base import Account, Progress, Provider, Request
+from symloop.providers.base import Account, Progress, Provider, WireRequest
 from symloop.providers.failures import classify
 from symloop.providers.unlogged import IS_POSTING
-from symloop.providers.wire import Briefing, Wire
+from symloop.providers.wire import RequestHead, Wire
 
 NO_CONVERSE = (
     "Bedrock's Converse API is out of scope. For Claude on Bedrock, "
@@ -132,13 +132,13 @@ class SdkProvider(Provider):
         return f"{type(self).__name__}({self.model.name!r})"
 
     @abstractmethod
-    def make_wire(self, briefing: Briefing) -> Wire: ...
+    def make_wire(self, head: RequestHead) -> Wire: ...
 
     @abstractmethod
     def assembler(self, progress: Progress) -> Assembler: ...
 
     @abstractmethod
-    def read_reply(self, response: Any, request: Request) -> Reply: ...
+    def read_reply(self, response: Any, request: WireRequest) -> Reply: ...
 
     def platform_name(self) -> str:
         return self.platform
@@ -174,8 +174,8 @@ class SdkProvider(Provider):
     def client(self) -> Any:
         return self._own_client or self._pool.clients[asyncio.get_running_loop()][0]
 
-    def wire(self, briefing: Briefing) -> Wire:
-        return self.make_wire(replace(briefing, options={**briefing.options, **self.options}))
+    def wire(self, head: RequestHead) -> Wire:
+        return self.make_wire(replace(head, options={**head.options, **self.options}))
 
     async def prepare(self) -> None:
         if self._own_client is None and asyncio.get_running_loop() not in self._pool.clients:
@@ -183,7 +183,7 @@ class SdkProvider(Provider):
             client = getattr(self.sdk, self.client_name)(http_client=self._http.http_client(self.sdk), **settings)
             await self._pool.adopt(client)
 
-    async def send(self, request: Request, progress: Progress) -> Reply:
+    async def send(self, request: WireRequest, progress: Progress) -> Reply:
         try:
             response = await (self._stream(request, progress) if request.streamed else self._whole(self.path, request))
             return self.read_reply(response, request)
@@ -194,7 +194,7 @@ class SdkProvider(Provider):
                 raise self.missing_key() from error
             raise classify(error, self.sdk) from error
 
-    async def count_tokens(self, request: Request) -> int | None:
+    async def count_tokens(self, request: WireRequest) -> int | None:
         if self.count_path is None:
             return None
         fields = {name: value for name, value in json.loads(request.body).items() if name in self.counted_fields}
@@ -204,12 +204,12 @@ class SdkProvider(Provider):
         except Exception:
             return None  # Not every server counts, and the looser bound still holds.
 
-    async def _whole(self, path: str, request: Request) -> Any:
+    async def _whole(self, path: str, request: WireRequest) -> Any:
         import httpx2
 
         return json.loads((await self._post(path, request, cast_to=httpx2.Response)).content)
 
-    async def _stream(self, request: Request, progress: Progress) -> Any:
+    async def _stream(self, request: WireRequest, progress: Progress) -> Any:
         assembler = self.assembler(progress)
         events = await self._post(
             self.path, request, cast_to=object, stream=True, stream_cls=self.sdk.AsyncStream[object]
@@ -224,7 +224,7 @@ class SdkProvider(Provider):
             raise ProviderError("The stream closed before its final event.", kind="stream_closed", retryable=True)
         return response
 
-    async def _post(self, path: str, request: Request, **arguments: Any) -> Any:
+    async def _post(self, path: str, request: WireRequest, **arguments: Any) -> Any:
         client, headers = self.client, request.headers
         if self._own_client is None:
             arguments["content"] = upload = self._http.Upload(request.chunks)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from symloop.messages import Reply
-from symloop.providers.base import Request
+from symloop.providers.base import WireRequest
 
 
-def with_stated_ttl(reply: Reply, request: Request, long_ttl: str) -> Reply:
+def with_stated_ttl(reply: Reply, request: WireRequest, long_ttl: str) -> Reply:
     """If the request asked for the long TTL, its writes count as long ones, so that the settlement is never short."""
     usage = reply.usage
     if not (usage and usage.cache_write_tokens) or usage.cache_write_by_ttl:

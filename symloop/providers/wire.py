@@ -19,7 +19,7 @@ from symloop.models import BlockKind, Model
 
 
 @dataclass(frozen=True, slots=True)
-class Briefing:
+class RequestHead:
     """All of a request that comes before the conversation."""
 
     instructions: Sequence[str]
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
     label: str = ""
 
 
-class Finish(NamedTuple):
+class RequestTail(NamedTuple):
     """What can differ between two requests with the same pieces."""
 
     last: Message
@@ -55,10 +55,10 @@ class Finish(NamedTuple):
 
 
 class Wire(ABC):
-    """One protocol's encoding, for one model and briefing. It does no I/O."""
+    """One protocol's encoding, for one model and head. It does no I/O."""
 
     head: Sequence[Piece]
-    """Tools, then instructions, in the briefing's order: one piece each."""
+    """Tools, then instructions, in the head's order: one piece each."""
     options: Mapping[str, Any]
     """The options as they are sent."""
     settings: Mapping[str, str]
@@ -67,6 +67,8 @@ class Wire(ABC):
     """The TTL of a top-level marker that the caller put in the options."""
     surcharges: Sequence[str] = ()
     headers: Mapping[str, str] = {}
+    has_output_schema: bool = False
+    """Whether the options give the reply a JSON schema, which the provider explains to the model at our cost."""
     min_output_tokens: int = 1
     refresh_output_tokens: int | None = None
     """The output limit of a keep-alive; None when these settings allow no cheap one."""
@@ -83,7 +85,7 @@ class Wire(ABC):
         """What is inserted into a piece to mark it."""
 
     @abstractmethod
-    def tail(self, finish: Finish) -> bytes:
+    def tail(self, finish: RequestTail) -> bytes:
         """Closes the last message and the body."""
 
 

@@ -24,7 +24,7 @@ class _Claim:
 
 
 def admit_budgets(run: Run, given: Sequence[Budget]) -> None:
-    for budget in (*run.setup.budgets, *given):
+    for budget in (*run.compiled.budgets, *given):
         if budget.needs_store and not run.has_own_store:
             raise ConfigError(
                 f'{budget!r} must be kept somewhere. Set store="sqlite:///agent.db" (or "memory", or SYMLOOP_STORE).'

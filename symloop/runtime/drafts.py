@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from symloop import events
 from symloop.cache import Marker, Markers, Notice, Plan, Policy, WaitKind
 from symloop.errors import ConfigError
-from symloop.messages import Message, Reply, json_bytes
+from symloop.messages import Message, Purpose, Reply, json_bytes
 from symloop.providers import Provider
-from symloop.providers.base import Request
-from symloop.providers.wire import Finish, Wire
+from symloop.providers.base import WireRequest
+from symloop.providers.wire import RequestTail, Wire
 from symloop.runtime.prompt import Body, Prompt
 from symloop.runtime.run import Run
 from symloop.session import Epoch, Record
@@ -26,7 +26,7 @@ MAX_SUMMARY_TOKENS = 8000
 class Order:
     """What a paid call is for."""
 
-    purpose: events.Purpose
+    purpose: Purpose
     messages: int
     """How many of the session's messages to send."""
     note: Message | None = None
@@ -59,14 +59,16 @@ class Draft:
         assert last is not None
         plan = self.plan
         is_placed = bool(plan.markers or (self.policy.enabled and self.provider.model.rules.slots))
-        finish = Finish(last, output_tokens, self.streamed, plan.automatic, is_placed, self.conversation, self.tenant)
+        finish = RequestTail(
+            last, output_tokens, self.streamed, plan.automatic, is_placed, self.conversation, self.tenant
+        )
         return self.prompt.wire.tail(finish)
 
     def sha256(self, output_tokens: int) -> str:
         return self.body.sha256(self.tail(output_tokens))
 
-    def request(self, output_tokens: int) -> Request:
-        return Request([*self.body.chunks, self.tail(output_tokens)], self.prompt.wire.headers, self.streamed)
+    def request(self, output_tokens: int) -> WireRequest:
+        return WireRequest([*self.body.chunks, self.tail(output_tokens)], self.prompt.wire.headers, self.streamed)
 
 
 def draft(run: Run, order: Order) -> Draft:
@@ -76,7 +78,7 @@ def draft(run: Run, order: Order) -> Draft:
     wire = prompt.wire
     policy, notices = policy_for(run, provider)
     pinned = run.toolbox.pinned + _prompt_markers(run, prompt)
-    if provider is not run.setup.providers[0]:  # They were written for the first model's rules.
+    if provider is not run.compiled.providers[0]:  # They were written for the first model's rules.
         blocks, rules = prompt.outline.blocks, provider.model.rules
         pinned = tuple(marker for marker in pinned if marker.ttl in rules.ttls and blocks[marker.index].markable)
     if (pinned or wire.own_automatic) and policy.explicit:
@@ -85,7 +87,7 @@ def draft(run: Run, order: Order) -> Draft:
         prompt.outline,
         policy,
         now=run.settings.clock.now(),
-        learned=run.setup.learned,
+        learned=run.compiled.learned,
         pinned=pinned,
         pinned_automatic=wire.own_automatic,
         refresh=refreshable_waits(run, wire),
@@ -119,9 +121,9 @@ def current_prompt(run: Run) -> tuple[Prompt, Epoch | None]:
     head, session, state = run.toolbox.head(run.providers[0]), run.session, run.journal.working
     epoch, model, new_epoch = session.epoch, head.wire.model.name, None
     prefix = head.prefix
-    if run.providers[0] is not run.setup.providers[0]:
+    if run.providers[0] is not run.compiled.providers[0]:
         # The same model again is another account, which can read neither the first one's cache nor its reasoning.
-        prefix += "+" * [each for each in run.setup.providers if each.model.name == model].index(run.providers[0])
+        prefix += "+" * [each for each in run.compiled.providers if each.model.name == model].index(run.providers[0])
     if epoch is None or (epoch.model, epoch.prefix) != (model, prefix):
         instructions_tokens = head.ends[0].guess_tokens - head.tools_tokens
         epoch = new_epoch = Epoch(model, prefix, len(session.messages), head.tools_tokens, instructions_tokens)
@@ -132,10 +134,10 @@ def current_prompt(run: Run) -> tuple[Prompt, Epoch | None]:
 
 def policy_for(run: Run, provider: Provider) -> tuple[Policy, Sequence[Notice]]:
     # A fallback does what it can of a policy that was chosen for the first model.
-    return run.policy.for_model(provider.model, lenient=provider is not run.setup.providers[0])
+    return run.policy.for_model(provider.model, lenient=provider is not run.compiled.providers[0])
 
 
-def output_limit(run: Run, wire: Wire, purpose: events.Purpose = "step") -> int:
+def output_limit(run: Run, wire: Wire, purpose: Purpose = "step") -> int:
     if purpose == "refresh":
         return wire.refresh_output_tokens or 0
     limit, rules = run.settings.max_output_tokens, wire.model.rules

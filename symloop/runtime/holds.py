@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from weakref import WeakKeyDictionary
 
-from symloop.budget import Ask, Exhausted, Hold
+from symloop.budget import Exhausted, Hold, HoldRequest
 from symloop.budget.bound import Tariff, counted_bound, worst_tariff
 from symloop.budget.correction import Correction, correction_key
 from symloop.errors import ConfigError
@@ -82,7 +82,7 @@ class Quote:
         )
         _remember(self._draft.provider, learned)
         if self._run.store.durable:
-            await self._run.store.update_setting(
+            await self._run.store.update_document(
                 correction_key(self._model.name), lambda stored: list(learned.merged(Correction(*stored or ())))
             )
 
@@ -95,7 +95,7 @@ class Quote:
             keep_free = self._room_for_an_answer(tariff, tokens)
             if likely := self._likely_charge(tariff, tokens):  # The answer is best effort, so it can count on that.
                 keep_free = keep_free.less(tariff.of(tokens, min_output_tokens).less(likely))
-        ask = Ask(
+        ask = HoldRequest(
             id=os.urandom(12).hex(),
             pots=run.pots(),
             model=self._model.name,
@@ -151,7 +151,7 @@ class Quote:
 async def load_corrections(run: Run) -> None:
     """Take over what other processes have learned."""
     if run.store.durable:
-        stored = await run.store.get_settings(*(correction_key(provider.model.name) for provider in run.providers))
+        stored = await run.store.get_documents(*(correction_key(provider.model.name) for provider in run.providers))
         for provider, correction in zip(run.providers, stored, strict=True):
             if correction:
                 _remember(provider, Correction(*correction))

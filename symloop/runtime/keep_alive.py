@@ -9,11 +9,11 @@ from dataclasses import replace
 from symloop.budget import Exhausted
 from symloop.cache import WaitKind
 from symloop.clock import Timer
+from symloop.logs import log
+from symloop.preferences import Preferences
 from symloop.runtime.drafts import Order, current_prompt, policy_for, refreshable_waits
 from symloop.runtime.journal import writing
-from symloop.runtime.log import log
 from symloop.runtime.paid_call import paid_call
-from symloop.runtime.preferences import Preferences
 from symloop.runtime.run import Run
 
 
@@ -73,7 +73,7 @@ class KeepAlive:
         if step is None or self._kind not in refreshable_waits(run, run.toolbox.head(provider).wire):
             return False
         policy, _ = policy_for(run, provider)
-        now, learned = run.settings.clock.now(), run.setup.learned
+        now, learned = run.settings.clock.now(), run.compiled.learned
         if not run.journal.planner.wants_refresh(policy, now=now, learned=learned) or await _was_turned_off(run):
             return False
         # After a resume under other settings there is no entry of ours to keep.
@@ -90,6 +90,6 @@ async def _was_turned_off(run: Run) -> bool:
     if not root.has_own_store:
         return False
     policy = await Preferences(root.store).resolve(
-        agent=root.setup.policy, request=root.requested_policy, user=root.session.user, session=root.session.id
+        agent=root.compiled.policy, request=root.requested_policy, user=root.session.user, session=root.session.id
     )
     return not policy.enabled or policy.keep_alive is False

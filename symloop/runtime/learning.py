@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from symloop.cache import Policy, learn
-from symloop.runtime.log import log
+from symloop.logs import log
 from symloop.runtime.run import Run
 
 MAX_UNSTORED_OBSERVATIONS = 256
@@ -14,15 +14,15 @@ MAX_UNSTORED_OBSERVATIONS = 256
 
 async def load(run: Run) -> None:
     if run.has_own_store:
-        (stored,) = await run.store.get_settings(("learned", run.settings.name))
-        run.setup.learned.update(stored or {})
+        (stored,) = await run.store.get_documents(("learned", run.settings.name))
+        run.compiled.learned.update(stored or {})
 
 
 async def observe(run: Run, policy: Policy) -> None:
     observations = run.journal.planner.take_observations()
     if observations and hasattr(policy.strategy, "learn"):
         with _surviving(policy):
-            run.setup.learned.update(learn(policy, run.setup.learned, observations))
+            run.compiled.learned.update(learn(policy, run.compiled.learned, observations))
         if run.has_own_store and policy.name == run.policy.name:
             run.observations += observations
             if len(run.observations) >= MAX_UNSTORED_OBSERVATIONS:
@@ -35,7 +35,7 @@ async def save(run: Run) -> None:
     if observations:
         key = ("learned", run.settings.name)
         with _surviving(run.policy):
-            await run.store.update_setting(key, lambda stored: learn(run.policy, stored, observations))
+            await run.store.update_document(key, lambda stored: learn(run.policy, stored, observations))
 
 
 @contextmanager

@@ -12,20 +12,20 @@ from typing import Any
 from symloop import events
 from symloop.budget import Budget, Exhausted, Scope
 from symloop.cache import CachePolicy, Policy, resolve_policy
+from symloop.config.inputs import Parts, UserPrompt, read_parts
+from symloop.config.settings import Budgets, CacheChoice, budgets_in
 from symloop.errors import ConfigError, PlacementError, ProviderError, SessionError, SymloopError
 from symloop.money import NOTHING
+from symloop.preferences import Preferences
 from symloop.results import Outcome, Result
 from symloop.runtime import learning, openings
 from symloop.runtime.admission import admit_budgets, delegated
+from symloop.runtime.compiled import CompiledAgent, Observer, Toolbox
 from symloop.runtime.holds import load_corrections
-from symloop.runtime.inputs import Parts, UserPrompt, read_parts
 from symloop.runtime.journal import Journal, working, writing
 from symloop.runtime.keep_alive import KeepAlive
-from symloop.runtime.preferences import Preferences
 from symloop.runtime.run import CALLER, Caller, Run
 from symloop.runtime.sessions import find_session
-from symloop.runtime.settings import Budgets, CacheChoice, budgets_in
-from symloop.runtime.setup import Observer, Setup, Toolbox
 from symloop.runtime.streaming import Consumer
 from symloop.runtime.tool_calls import answer_unstarted_calls
 from symloop.session import RunBegan, Session, Withdrawn
@@ -67,20 +67,20 @@ class Start:
 
 
 async def execute(
-    setup: Setup, loop: Loop, observer: Observer, start: Start, consumer: Consumer | None = None
+    compiled: CompiledAgent, loop: Loop, observer: Observer, start: Start, consumer: Consumer | None = None
 ) -> Result:
     prompt = _read_prompt(start)
     caller, start = _called_from(start)
     parent = caller.run if caller else None
-    own_store = _store_for(setup, parent)
+    own_store = _store_for(compiled, parent)
     store = own_store or (parent.store if parent else open_store("memory"))
     # Nobody could find a sub-agent's unnamed session again, to go on with it or to delete it.
     session, may_create = find_session(start.session, start.user, own_store if start.session or not parent else None)
-    _check_nesting(session, caller, setup)
+    _check_nesting(session, caller, compiled)
     _end_unread_stream(session, consumer)
-    toolbox = await setup.toolbox(store)
+    toolbox = await compiled.toolbox(store)
     await _stop_keeping_alive(session)
-    settings, run = setup.settings, None
+    settings, run = compiled.settings, None
     try:
         create = may_create and bool(prompt.blocks)
         async with writing(
@@ -91,7 +91,7 @@ async def execute(
                 prompt = Parts([], [], [])
             elif start.run_id and not prompt.blocks:
                 raise SessionError(f"Session {session.id!r} has gone on with another run, so this one cannot.")
-            run, began = await _new_run(setup, toolbox, journal, store, own_store, start, prompt, observer, parent)
+            run, began = await _new_run(compiled, toolbox, journal, store, own_store, start, prompt, observer, parent)
             run.consumer = journal.working.consumer = consumer
             called_by = (caller.run.id, caller.call_id) if caller else (None, None)
             run.emit(events.RunStarted, settings.name, session.id, *called_by)
@@ -115,12 +115,12 @@ async def execute(
 
 
 @asynccontextmanager
-async def held_open(session: Session, setup: Setup) -> AsyncIterator[Session]:
+async def held_open(session: Session, compiled: CompiledAgent) -> AsyncIterator[Session]:
     """While anyone holds a session open, its cache may be kept alive between runs."""
     state = working(session)
-    if setup.store and session.stored and state.uid is None:
+    if compiled.store and session.stored and state.uid is None:
         with suppress(SessionError):  # It is new, or busy. Its next run will load it.
-            async with writing(session, setup.store, agent=setup.settings.name, create=False, wait_s=0):
+            async with writing(session, compiled.store, agent=compiled.settings.name, create=False, wait_s=0):
                 pass
     state.holders += 1
     is_cancelled = True
@@ -157,7 +157,7 @@ async def _drive(run: Run, loop: Loop, prompt: Parts, began: RunBegan, start: St
 
 
 async def _new_run(
-    setup: Setup,
+    compiled: CompiledAgent,
     toolbox: Toolbox,
     journal: Journal,
     store: Store,
@@ -180,21 +180,21 @@ async def _new_run(
     requested = CachePolicy.of(start.cache)
     run = Run(
         id=began.id,
-        setup=setup,
-        settings=setup.settings,
+        compiled=compiled,
+        settings=compiled.settings,
         toolbox=toolbox,
         session=session,
         journal=journal,
         store=store,
         has_own_store=own_store is not None,
         scope=scope,
-        budgets=[*(parent.budgets if parent else ()), *((budget, scope) for budget in (*setup.budgets, *given))],
+        budgets=[*(parent.budgets if parent else ()), *((budget, scope) for budget in (*compiled.budgets, *given))],
         requested_policy=requested,
-        policy=await _policy(setup, requested, session, own_store, parent),
-        providers=list(setup.providers),
+        policy=await _policy(compiled, requested, session, own_store, parent),
+        providers=list(compiled.providers),
         deps=start.deps,
         parent=parent,
-        subscribers=list(setup.settings.subscribers),
+        subscribers=list(compiled.settings.subscribers),
         observer=observer,
         meters=parent.meters if parent and parent.store is store else (),
     )
@@ -219,15 +219,15 @@ def _read_prompt(start: Start) -> Parts:
     return prompt
 
 
-def _store_for(setup: Setup, parent: Run | None) -> Store | None:
-    if parent is None or setup.store is None:
-        return parent.store if parent and parent.has_own_store else setup.store
-    if parent.budgets and setup.store is not parent.store:
+def _store_for(compiled: CompiledAgent, parent: Run | None) -> Store | None:
+    if parent is None or compiled.store is None:
+        return parent.store if parent and parent.has_own_store else compiled.store
+    if parent.budgets and compiled.store is not parent.store:
         raise ConfigError(
-            f"Sub-agent {setup.settings.name} has another store than its parent, so one hold cannot cover both "
+            f"Sub-agent {compiled.settings.name} has another store than its parent, so one hold cannot cover both "
             "agents' budgets. Give both the same store, or leave the sub-agent's unset."
         )
-    return setup.store
+    return compiled.store
 
 
 def _called_from(start: Start) -> tuple[Caller | None, Start]:
@@ -249,24 +249,26 @@ def _end_unread_stream(session: Session, consumer: Consumer | None) -> None:
         earlier.release(has_left=True)
 
 
-def _check_nesting(session: Session, caller: Caller | None, setup: Setup) -> None:
+def _check_nesting(session: Session, caller: Caller | None, compiled: CompiledAgent) -> None:
     for depth, ancestor in enumerate(caller.run.lineage() if caller else (), 1):
         if ancestor.session is session and not (caller and caller.is_over):
             raise SessionError(f"Session {session.id!r} is in use by the run that called this tool. Use another.")
         if depth > ancestor.settings.max_depth:
-            raise ConfigError(f"{setup.settings.name} is nested deeper than max_depth={ancestor.settings.max_depth}.")
+            raise ConfigError(
+                f"{compiled.settings.name} is nested deeper than max_depth={ancestor.settings.max_depth}."
+            )
 
 
 async def _policy(
-    setup: Setup, requested: CachePolicy, session: Session, store: Store | None, parent: Run | None
+    compiled: CompiledAgent, requested: CachePolicy, session: Session, store: Store | None, parent: Run | None
 ) -> Policy:
     if parent and requested == _UNSET:
-        return parent.policy.for_child(setup.policy)
+        return parent.policy.for_child(compiled.policy)
     if store:
         return await Preferences(store).resolve(
-            agent=setup.policy, request=requested, user=session.user, session=session.id
+            agent=compiled.policy, request=requested, user=session.user, session=session.id
         )
-    return resolve_policy(request=requested, agent=setup.policy)
+    return resolve_policy(request=requested, agent=compiled.policy)
 
 
 async def _stop_keeping_alive(session: Session, *, at_once: bool = False) -> None:

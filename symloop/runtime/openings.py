@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from symloop.config.inputs import Parts
 from symloop.errors import ConfigError, SessionError
 from symloop.messages import Message, Stop, ToolResult
-from symloop.runtime.inputs import Parts
 from symloop.runtime.run import Run
 from symloop.runtime.tool_calls import can_stay_open
 from symloop.session import Paused

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from symloop import events
-from symloop.budget import Ending, Hold
+from symloop.budget import Hold, Settlement
 from symloop.cache import Miss
 from symloop.errors import ProviderError, UsageError
 from symloop.messages import Reply
@@ -121,24 +121,24 @@ class _Attempt:
         if self._purpose != "summary":
             self._run.emit(events.ThinkingDelta, delta)
 
-    def _ending(self, reply: Reply) -> Ending:
+    def _ending(self, reply: Reply) -> Settlement:
         usage, held = reply.usage, self._hold.amount
         if usage is None or not usage.total_tokens:  # No real call counts nothing: zeros mean unreported.
-            return Ending("uncertain", held, reason="no_usage")
+            return Settlement("uncertain", held, reason="no_usage")
         amount = Amount(self._model.cost(usage), usage.total_tokens) if reply.billed else NOTHING
         if amount.pico is None and held.pico is not None:  # The provider called a model that has no known price.
-            return Ending("uncertain", Amount(held.pico, amount.tokens), usage, "no_price")
-        return Ending("settled", amount, usage)
+            return Settlement("uncertain", Amount(held.pico, amount.tokens), usage, "no_price")
+        return Settlement("settled", amount, usage)
 
-    def _ending_after(self, error: BaseException) -> Ending:
+    def _ending_after(self, error: BaseException) -> Settlement:
         reason = error.kind if isinstance(error, ProviderError) else type(error).__name__
         if isinstance(error, ProviderError) and not error.maybe_billed:
-            return Ending("voided", NOTHING, reason=reason)
+            return Settlement("voided", NOTHING, reason=reason)
         # Once any count has proved false, the earlier ones are no evidence either.
         prompt_usage = None if isinstance(error, UsageError) else self._prompt_usage
-        return Ending("uncertain", self._quote.narrowed(self._hold, prompt_usage), reason=reason)
+        return Settlement("uncertain", self._quote.narrowed(self._hold, prompt_usage), reason=reason)
 
-    def _record(self, reply: Reply, ending: Ending) -> tuple[Step, Miss | None]:
+    def _record(self, reply: Reply, ending: Settlement) -> tuple[Step, Miss | None]:
         """Add the call and its reply to the session, to be saved with the settlement."""
         run, ready, planner, now = self._run, self._draft, self._run.journal.planner, self._run.settings.clock.now()
         miss = planner.record(ready.prompt.outline, ready.plan, ending.usage, started_at=self._started_at)
@@ -164,7 +164,7 @@ class _Attempt:
         run.session.extend(ready.order.keep(reply))
         return step, miss
 
-    async def _end(self, ending: Ending) -> None:
+    async def _end(self, ending: Settlement) -> None:
         run = self._run
         amounts = (NOTHING, ending.amount) if ending.kind == "uncertain" else (ending.amount, NOTHING)
         run.charge(ending.usage, *amounts)
@@ -180,7 +180,7 @@ class _Attempt:
             return "compaction" if any(isinstance(record, Compaction) for record in session.log) else None
         return "prefix" if session.epoch.model == self._model.name else "model"
 
-    async def _report(self, ending: Ending, miss: Miss | None, epoch_reason: events.EpochReason | None) -> None:
+    async def _report(self, ending: Settlement, miss: Miss | None, epoch_reason: events.EpochReason | None) -> None:
         run, hold, usage, charged = self._run, self._hold, ending.usage, ending.amount
         if epoch_reason:
             prices = self._model.prices

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from symloop.cache import WaitKind
 from symloop.messages import Reply, Stop, Text, Thinking, ToolResult
-from symloop.runtime.setup import Toolbox
+from symloop.runtime.compiled import Toolbox
 from symloop.session import Record
 from symloop.tools import AnswerTool, ClientTool
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 
+from symloop.config.settings import Settings
 from symloop.errors import ProviderError
 from symloop.messages import Reply
-from symloop.runtime.settings import Settings
 
 MAX_RETRY_AFTER_S = 120
 

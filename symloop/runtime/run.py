@@ -12,14 +12,14 @@ from typing import Any, Concatenate, ParamSpec
 from symloop import events
 from symloop.budget import Balance, Budget, Pot, Scope
 from symloop.cache import CachePolicy, Miss, Notice, Policy
+from symloop.config.settings import Settings, Subscriber
+from symloop.logs import is_logged, log, log_event
 from symloop.messages import Message
 from symloop.money import NOTHING, Amount
 from symloop.providers import Provider
 from symloop.results import Outcome, Result
+from symloop.runtime.compiled import CompiledAgent, Observer, Toolbox
 from symloop.runtime.journal import Journal
-from symloop.runtime.log import is_logged, log, log_event
-from symloop.runtime.settings import Settings, Subscriber
-from symloop.runtime.setup import Observer, Setup, Toolbox
 from symloop.runtime.streaming import Consumer
 from symloop.session import Session
 from symloop.store import Store
@@ -51,7 +51,7 @@ CALLER: ContextVar[Caller | None] = ContextVar("symloop_caller", default=None)
 @dataclass(eq=False, repr=False)
 class Run:
     id: str
-    setup: Setup
+    compiled: CompiledAgent
     settings: Settings
     toolbox: Toolbox
     session: Session

@@ -52,7 +52,7 @@ class Activity:
         hours, count = _SPANS[by]
         now = self._hour()
         buckets = {bucket: Counter[str]() for bucket in range(now // hours - count + 1, now // hours + 1)}
-        for day in await self._store.get_settings(*map(_key, range(min(buckets) * hours // 24, now // 24 + 1))):
+        for day in await self._store.get_documents(*map(_key, range(min(buckets) * hours // 24, now // 24 + 1))):
             for hour, counts in (day or {}).items():
                 buckets.get(int(hour) // hours, Counter()).update(counts)
         return [
@@ -89,7 +89,7 @@ class Activity:
             unsaved, self._unsaved = self._unsaved, defaultdict(Counter)
         for hour, counts in unsaved.items():
             try:
-                await self._store.update_setting(_key(hour // 24), partial(_added, str(hour), counts))
+                await self._store.update_document(_key(hour // 24), partial(_added, str(hour), counts))
             except StoreError:
                 self._add(hour, counts)
 

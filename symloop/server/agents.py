@@ -9,9 +9,9 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from symloop.agent import Agent
+from symloop.config.settings import Subscriber
 from symloop.errors import ConfigError
 from symloop.messages import json_bytes, to_json
-from symloop.runtime.settings import Subscriber
 from symloop.server.ask import Ask
 from symloop.server.problems import Problem
 from symloop.store import Store
@@ -31,7 +31,7 @@ class Agents:
         self.by_name: dict[str, Agent] = {}
         for agent in agents:
             served = agent.replace(store=store, subscribers=[*agent.subscribers, subscriber])
-            name = served.setup.settings.name
+            name = served.compiled.settings.name
             if self.by_name.setdefault(name, served) is not served:
                 raise ConfigError(f'Two agents are named {name!r}. Give one another with name="...".')
         # Each copy encodes its tools and instructions once.
@@ -59,7 +59,7 @@ def _check_tools(agent: Agent, ask: Ask) -> None:
     called = {call.name for message in ask.history for call in message.calls}
     if not (ask.tools or called):
         return
-    own = [tool for tool in agent.setup.tools if tool is not agent.setup.answer]
+    own = [tool for tool in agent.compiled.tools if tool is not agent.compiled.answer]
     if not (own or agent.tools):
         return
     if ask.tools:
@@ -70,13 +70,13 @@ def _check_tools(agent: Agent, ask: Ask) -> None:
 
 
 def _copy(agent: Agent, ask: Ask, tenant: str | None, max_output_tokens: int) -> Agent:
-    setup, own = agent.setup, agent.instructions
+    compiled, own = agent.compiled, agent.instructions
     copy = agent.replace(
-        model=setup.providers,
+        model=compiled.providers,
         instructions=[*([own] if isinstance(own, str) else own or ()), *ask.system],
         tools=[*agent.tools, *map(ClientTool, ask.tools)],
         max_output_tokens=max_output_tokens,
         cache_namespace=agent.cache_namespace if tenant is None else to_json([agent.cache_namespace, tenant]),
     )
-    _ = copy.setup  # Mistakes show now, and are not kept.
+    _ = copy.compiled  # Mistakes show now, and are not kept.
     return copy

@@ -12,9 +12,10 @@ from pydantic_core import to_jsonable_python
 from symloop.cache import CachePolicy, Policy
 from symloop.messages import Media, Message, Text, ToolCall, ToolResult, ToolSpec, to_json
 from symloop.money import to_usd
-from symloop.results import Approval, Result
+from symloop.results import Result
 from symloop.runtime.openings import Decisions
 from symloop.server.problems import Problem
+from symloop.session import Approval
 
 
 class Turn(NamedTuple):

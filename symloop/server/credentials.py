@@ -19,7 +19,7 @@ import jwt
 from cachetools import TTLCache
 
 from symloop.errors import ConfigError
-from symloop.runtime.log import log
+from symloop.logs import log
 from symloop.runtime.sessions import MAX_ID_CHARS
 from symloop.server.problems import Problem
 from symloop.store import Keys

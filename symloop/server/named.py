@@ -40,7 +40,7 @@ class NamedSessions:
     async def turn(self, agent: Agent, key: SessionKey, ask: Ask) -> AsyncIterator[Turn]:
         """Check the request against the session, and give what the session lacks of it."""
         async with self._locks.setdefault(key, asyncio.Lock()):  # No request may come between a check and its run.
-            session, answer = await self._load(agent, key, ask), agent.setup.answer
+            session, answer = await self._load(agent, key, ask), agent.compiled.answer
             is_compacted = bool(ask.history) and any(isinstance(record, Compaction) for record in session.log)
             stored = await agent.sessions.transcript(session) if is_compacted else session.messages
             turn = unseen(stored, ask.history, ask.turn, answer.name if answer else None)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from symloop.errors import ConfigError, PlacementError, ProviderError, SessionError, StoreError
-from symloop.runtime.log import log
+from symloop.logs import log
 
 Shape = TypeVar("Shape", bound=BaseModel)
 

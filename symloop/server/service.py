@@ -36,7 +36,7 @@ class Service:
     def __init__(self, agents: Sequence[Agent], store: Store, credentials: Credentials) -> None:
         self.store = store
         self.credentials = credentials
-        models = [provider.model for agent in agents for provider in agent.setup.providers]
+        models = [provider.model for agent in agents for provider in agent.compiled.providers]
         self.activity = Activity(store, agents[0].clock, models)
         self.metrics = Metrics(self.activity)
         self.agents = Agents(agents, store, self.metrics.observe)
@@ -48,7 +48,7 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         await self._declare_budgets()
         for agent in self.agents.by_name.values():
-            await asyncio.gather(agent.setup.providers[0].prepare(), return_exceptions=True)  # Imports its SDK.
+            await asyncio.gather(agent.compiled.providers[0].prepare(), return_exceptions=True)  # Imports its SDK.
         async with self.activity.saving():
             try:
                 yield
@@ -71,9 +71,9 @@ class Service:
 
     async def _answer(self, user: User, session_id: str | None, ask: Ask, on_text: OnText | None) -> Answer:
         agent = self.agents.for_ask(ask, user.tenant)
-        setup = agent.setup
-        reading = _Reading(on_text, is_typed=setup.answer is not None)
-        cache = None if setup.policy.turns_off else ask.cache  # Only code may turn on what the agent turned off.
+        compiled = agent.compiled
+        reading = _Reading(on_text, is_typed=compiled.answer is not None)
+        cache = None if compiled.policy.turns_off else ask.cache  # Only code may turn on what the agent turned off.
 
         async def run(session: Session | str, turn: Turn) -> Answer:
             stream = agent.stream(
@@ -104,7 +104,7 @@ class Service:
     async def _declare_budgets(self) -> None:
         """Store the named limits now, so that the admin can see and change them before any is used."""
         stored = {limit.name for limit in await self.store.limits()}
-        for budget in (*BUDGETS, *(each for agent in self.agents.by_name.values() for each in agent.setup.budgets)):
+        for budget in (*BUDGETS, *(each for agent in self.agents.by_name.values() for each in agent.compiled.budgets)):
             if budget.name and budget.name not in stored and (budget.usd, budget.tokens) != (None, None):
                 stored.add(budget.name)
                 await self.store.set_limit(

@@ -77,11 +77,11 @@ class Unnamed:
             saved = [encode(record).decode() for record in (session.epoch, step)]
             bookmark = {"request": self._this_request.hex(), "session": session.id, "records": saved}
             with suppress(StoreError):  # The answer is paid for, and matters more.
-                await self._store.update_setting(self._slot(self._this_request), lambda _: bookmark)
+                await self._store.update_document(self._slot(self._this_request), lambda _: bookmark)
 
     async def _from_bookmark(self) -> Session:
         if self._ask.history:
-            (bookmark,) = await self._store.get_settings(self._slot(self._last_request))
+            (bookmark,) = await self._store.get_documents(self._slot(self._last_request))
             if bookmark and bookmark["request"] == self._last_request.hex():
                 session = Session(bookmark["session"], self._user)
                 session.extend(decode(record.encode()) for record in bookmark["records"])

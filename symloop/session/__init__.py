@@ -1,5 +1,6 @@
 """A conversation, as a log that only grows."""
 
+from symloop.session.encoding import decode, encode
 from symloop.session.records import (
     Compaction,
     Epoch,
@@ -9,12 +10,11 @@ from symloop.session.records import (
     RunBegan,
     Step,
     Withdrawn,
-    decode,
-    encode,
 )
-from symloop.session.state import Session
+from symloop.session.state import Approval, Session
 
 __all__ = [
+    "Approval",
     "Compaction",
     "Epoch",
     "Paused",

@@ -1,15 +1,11 @@
-"""The entries of a session's log, and their stored form: JSON, with each value's type under "$"."""
+"""The entries of a session's log."""
 
 from __future__ import annotations
 
-import json
-from base64 import b64decode, b64encode
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
-from symloop.errors import StoreError
-from symloop.events import Purpose
-from symloop.messages import Media, Message, Opaque, Stop, Text, Thinking, ToolCall, ToolResult
+from symloop.messages import Media, Message, Opaque, Purpose, Stop, Text, Thinking, ToolCall, ToolResult
 from symloop.usage import Usage
 
 
@@ -86,7 +82,7 @@ class Compaction:
 Record = Message | ToolResult | RunBegan | Epoch | Step | Paused | Withdrawn | Revised | Compaction
 
 # These names are stored, so they outlive any renaming of the classes.
-_TYPES: dict[str, Any] = {
+STORED_TYPES: dict[str, Any] = {
     "message": Message,
     "text": Text,
     "media": Media,
@@ -102,43 +98,3 @@ _TYPES: dict[str, Any] = {
     "revised": Revised,
     "compaction": Compaction,
 }
-_SHAPES = {kind: (name, [field.name for field in fields(kind)]) for name, kind in _TYPES.items()}
-
-
-def _flatten(value: Any) -> object:
-    if isinstance(value, bytes):
-        return b64encode(value).decode()
-    if isinstance(value, Usage):
-        return value.counts()
-    name, field_names = _SHAPES[type(value)]
-    return {"$": name} | {field_name: getattr(value, field_name) for field_name in field_names}
-
-
-_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_flatten).encode
-
-
-def encode(record: Record) -> bytes:
-    return _to_json(record).encode(errors="surrogatepass")
-
-
-def decode(data: bytes) -> Record:
-    try:
-        record: Record = _restore(json.loads(data))
-    except (ValueError, KeyError, TypeError) as error:
-        raise StoreError("A record of this session is damaged, or comes from a newer symloop.") from error
-    return record
-
-
-def _restore(value: Any) -> Any:
-    if isinstance(value, list):
-        return tuple(map(_restore, value))
-    if not isinstance(value, dict) or "$" not in value:
-        return value
-    kind = _TYPES[value.pop("$")]
-    values = {name: _restore(item) for name, item in value.items()}
-    if kind is Media:
-        values["data"] = b64decode(values["data"])
-    elif kind is Step:
-        values["stop"] = Stop(values["stop"])
-        values["usage"] = values["usage"] and Usage(**values["usage"])
-    return kind(**values)

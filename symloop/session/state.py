@@ -7,14 +7,22 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from symloop.errors import SessionError
 from symloop.messages import Message, Reply, ToolCall, ToolResult, json_bytes
 from symloop.money import to_usd
-from symloop.results import Approval
 from symloop.session.records import Compaction, Epoch, Paused, Record, Revised, RunBegan, Step, Withdrawn
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """A tool call that waits for a yes or a no. The id names this one call with these arguments."""
+
+    id: str
+    call: ToolCall
 
 
 class Session:

@@ -2,7 +2,7 @@
 
 from symloop.store.audit import Report
 from symloop.store.base import Store
-from symloop.store.chain import Entry
+from symloop.store.chain import LedgerEntry
 from symloop.store.keys import Keys, read_public_keys
 from symloop.store.memory import MemoryStore
 from symloop.store.postings import HoldInfo
@@ -11,10 +11,10 @@ from symloop.store.urls import open_store
 
 __all__ = [
     "Append",
-    "Entry",
     "HoldInfo",
     "Keys",
     "Lease",
+    "LedgerEntry",
     "MemoryStore",
     "Report",
     "SessionInfo",

@@ -11,10 +11,10 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from symloop.budget import Balance, Limit
-from symloop.budget.accounts import EMPTY, effect
-from symloop.budget.names import escape
+from symloop.budget.balance import EMPTY, effect
+from symloop.budget.pot_keys import escape
 from symloop.errors import ConfigError, StoreError
-from symloop.store.chain import Entry, link
+from symloop.store.chain import LedgerEntry, link
 from symloop.store.engine import LAST_POSITION, Snapshot, Transaction
 from symloop.store.postings import LIMIT, OPEN, POT, UNCERTAIN, HoldInfo, limit_key
 
@@ -51,7 +51,7 @@ class _Tip(NamedTuple):
     key: str
     seq: int
     link: str
-    entry: Entry | None = None
+    entry: LedgerEntry | None = None
 
 
 def audit(snapshot: Snapshot, trusted: set[str], head: str | None) -> Report:
@@ -112,7 +112,7 @@ class _Audit:
         if self._earlier_head and head_then != self._earlier_head:
             raise _Fault(f"The first {head_count} entries are not those that the head stands for.")
 
-    def _check_position(self, entry: Entry, fields: dict[str, Any]) -> None:
+    def _check_position(self, entry: LedgerEntry, fields: dict[str, Any]) -> None:
         """Where positions are signed, they also fix the order of the chains among each other."""
         expected, signed = self._count + 1, fields.get("position", entry.position)
         if not (self._snapshot.gapless and self._whole) or entry.position == signed == expected:
@@ -127,7 +127,7 @@ class _Audit:
             raise _Fault(f"Entry {expected} was reordered: it is not in the place that it was written to.", expected)
         raise _Fault(f"Entry {expected} was removed.", expected)
 
-    def _follow(self, entry: Entry, fields: dict[str, Any]) -> str:
+    def _follow(self, entry: LedgerEntry, fields: dict[str, Any]) -> str:
         """Check that an entry continues its chain, and return its link."""
         name, seq, prev = fields["chain"], fields["seq"], fields["prev"]
         tip = self._tips.get(name)
@@ -150,7 +150,7 @@ class _Audit:
         self._tips[name] = tip = _Tip(tip.key, seq, link(entry.body.encode(), entry.signature), entry)
         return tip.link
 
-    def _out_of_place(self, entry: Entry, name: str, seq: int, expected: int) -> _Fault:
+    def _out_of_place(self, entry: LedgerEntry, name: str, seq: int, expected: int) -> _Fault:
         opening = f'{{"chain":"{name}","seq":{expected},'
         if seq <= expected:
             problem = f"Entry {entry.position} was repeated or moved: it does not follow the last of its chain."
@@ -183,7 +183,7 @@ class _Audit:
                 )
 
 
-def _entries(tx: Transaction, after: int) -> Iterator[Entry]:
+def _entries(tx: Transaction, after: int) -> Iterator[LedgerEntry]:
     while page := tx.entries(after, LAST_POSITION, 1000, False):
         yield from page
         after = page[-1].position
@@ -213,11 +213,11 @@ def _limit_fact(limit: Limit) -> str:
     return f"{limit_key(limit.name, limit.user)} {limit!a}"
 
 
-def _edited(entry: Entry) -> _Fault:
+def _edited(entry: LedgerEntry) -> _Fault:
     return _Fault(f"Entry {entry.position} was edited: it does not match its signature.", entry.position)
 
 
-def _is_signed(entry: Entry, key: str) -> bool:
+def _is_signed(entry: LedgerEntry, key: str) -> bool:
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 

@@ -9,14 +9,14 @@ from heapq import merge
 from itertools import islice
 from types import EllipsisType
 
-from symloop.budget import Balance, Budget, Ending, Limit
-from symloop.budget.names import escape, is_current, parts_of, pot_key
+from symloop.budget import Balance, Budget, Limit, Settlement
+from symloop.budget.pot_keys import escape, is_current, parts_of, pot_key
 from symloop.budget.pots import Per, Period, parse_limits, topped_up
 from symloop.errors import ConfigError
 from symloop.money import Amount, Dollars, to_usd
 from symloop.store import postings
 from symloop.store.audit import Report, audit
-from symloop.store.chain import Entry
+from symloop.store.chain import LedgerEntry
 from symloop.store.engine import LAST_POSITION, Transaction
 from symloop.store.keys import parse_public_key
 from symloop.store.ledger import Ledger
@@ -114,18 +114,18 @@ class Store(Ledger, Sessions):
         def work(tx: Transaction) -> Amount:
             hold = find(tx)
             amount = Amount(hold.pico if pico is None else pico, hold.tokens if tokens is None else tokens)
-            postings.post_ending(tx, hold_id, Ending("settled", amount, reason="reconciled"))
+            postings.post_settlement(tx, hold_id, Settlement("settled", amount, reason="reconciled"))
             return amount
 
         return await self._run(work, (await self._run(find)).locks, (), "unless it may have committed")
 
     async def entries(
         self, *, after: int = 0, before: int = LAST_POSITION, limit: int = 100, newest_first: bool = False
-    ) -> list[Entry]:
+    ) -> list[LedgerEntry]:
         """A page of the entries between two positions."""
         return await self._run(lambda tx: tx.entries(after, before, max(limit, 0), newest_first))
 
-    async def export(self) -> AsyncIterator[Entry]:
+    async def export(self) -> AsyncIterator[LedgerEntry]:
         """Every entry, oldest first, in bounded memory."""
         # An entry can commit after one with a later position. A snapshot has none of those pending.
         end = await asyncio.to_thread(self._last_position)

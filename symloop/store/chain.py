@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     position: int
     body: str
     """JSON, in the exact bytes that were signed."""

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, TypeVar
 from weakref import WeakSet
 
-from symloop.store.chain import Entry
+from symloop.store.chain import LedgerEntry
 from symloop.store.line import Lines, Turn
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Transaction(ABC):
         """Add an entry to this writer's chain."""
 
     @abstractmethod
-    def entries(self, after: int, before: int, limit: int, newest_first: bool) -> list[Entry]: ...
+    def entries(self, after: int, before: int, limit: int, newest_first: bool) -> list[LedgerEntry]: ...
 
     @abstractmethod
     def add_records(self, uid: str, at: int, records: Sequence[bytes]) -> None: ...

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from symloop.budget import Ask, Balance, Ending, Exhausted, Hold, Limit, Pot
-from symloop.budget.holds import distinct, grant
-from symloop.budget.names import escape
+from symloop.budget import Balance, Exhausted, Hold, HoldRequest, Limit, Pot, Settlement
+from symloop.budget.pot_keys import escape
+from symloop.budget.reservation import distinct, grant
 from symloop.errors import ConfigError, StoreError
 from symloop.money import NOTHING
 from symloop.store import postings
@@ -22,13 +22,13 @@ from symloop.store.sessions import Append, write_log
 # How often to look for the holds of dead processes: in passing, and when holds stand in the way.
 REAP_EVERY_S, REAP_WHILE_WAITING_S = 10.0, 0.5
 
-_NEVER_SENT = Ending("voided", NOTHING, reason="not_sent")
+_NEVER_SENT = Settlement("voided", NOTHING, reason="not_sent")
 
 
 class Ledger(Engine):
     _reaped_at = -REAP_EVERY_S
 
-    async def reserve(self, ask: Ask, log: Append | None = None) -> Hold:
+    async def reserve(self, ask: HoldRequest, log: Append | None = None) -> Hold:
         """Hold the worst case in every pot, waiting in line if only other holds are in the way.
 
         `log` is saved first, whether or not the hold is granted. Raises `Exhausted` if it never can be.
@@ -54,11 +54,11 @@ class Ledger(Engine):
         finally:
             self._leave(attempt.turn)
 
-    async def settle(self, hold: Hold, ending: Ending, log: Append | None = None) -> tuple[Balance, ...]:
+    async def settle(self, hold: Hold, ending: Settlement, log: Append | None = None) -> tuple[Balance, ...]:
         """End a hold and save `log`, together. Neither a cancellation nor a failure of the log loses the charge."""
 
         def work(tx: Transaction) -> tuple[Balance, ...]:
-            postings.post_ending(tx, hold.id, ending)
+            postings.post_settlement(tx, hold.id, ending)
             if log:
                 write_log(tx, log)
             return tuple([postings.balance_of(tx, pot) for pot in hold.pots])
@@ -109,7 +109,7 @@ class Ledger(Engine):
         try:
             if wait:
                 with suppress(StoreError):
-                    void = partial(postings.post_ending, hold_id=hold_id, ending=_NEVER_SENT)
+                    void = partial(postings.post_settlement, hold_id=hold_id, ending=_NEVER_SENT)
                     await self._run(void, hold_locks(hold_id, keys))
                     voided = True
         finally:
@@ -117,8 +117,8 @@ class Ledger(Engine):
                 self._end_later(hold_id, keys, _NEVER_SENT)
             self._lines.wake(keys)
 
-    def _end_later(self, hold_id: str, keys: list[str], ending: Ending) -> None:
-        self._run_later(partial(postings.post_ending, hold_id=hold_id, ending=ending), hold_locks(hold_id, keys))
+    def _end_later(self, hold_id: str, keys: list[str], ending: Settlement) -> None:
+        self._run_later(partial(postings.post_settlement, hold_id=hold_id, ending=ending), hold_locks(hold_id, keys))
 
     async def _reap(self, unless_within_s: float = 0.0) -> None:
         """End the holds of dead processes as uncertain: their requests may have been billed."""
@@ -131,7 +131,7 @@ class Ledger(Engine):
 
 
 class _Reservation:
-    def __init__(self, ask: Ask, log: Append | None, turn: Turn) -> None:
+    def __init__(self, ask: HoldRequest, log: Append | None, turn: Turn) -> None:
         self.ask = ask
         self.log = log
         self.turn = turn
@@ -148,7 +148,7 @@ class _Reservation:
         if held := tx.get(OPEN + escape(ask.id), HoldInfo):  # A commit went through, but its answer was lost.
             return Hold(ask.id, held.amount, held.output_tokens, held.request_hash, self.pots)
         if self.may_hold:  # Or we were away for so long that another process has given that hold up.
-            postings.post_ending(tx, ask.id, _NEVER_SENT)
+            postings.post_settlement(tx, ask.id, _NEVER_SENT)
         for pot in ask.pots:
             postings.check_declared(tx, pot)
         balances = [postings.balance_of(tx, pot) for pot in self.pots]
@@ -175,4 +175,4 @@ def _abandoned(tx: Transaction) -> list[HoldInfo]:
 
 def _give_up(hold: HoldInfo, tx: Transaction) -> None:
     if tx.get(OPEN + escape(hold.id), HoldInfo):
-        postings.post_ending(tx, hold.id, Ending("uncertain", hold.amount, reason="process_died"))
+        postings.post_settlement(tx, hold.id, Settlement("uncertain", hold.amount, reason="process_died"))

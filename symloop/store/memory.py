@@ -13,10 +13,10 @@ from itertools import islice
 from operator import attrgetter
 from typing import Any
 
-from symloop.budget import Ask, Hold
-from symloop.budget.names import escape
+from symloop.budget import Hold, HoldRequest
+from symloop.budget.pot_keys import escape
 from symloop.store.base import Store
-from symloop.store.chain import Chain, Entry, public_key
+from symloop.store.chain import Chain, LedgerEntry, public_key
 from symloop.store.engine import Retry, Row, Snapshot, T, Transaction
 from symloop.store.keys import new_key
 from symloop.store.postings import POT, UNCERTAIN
@@ -37,7 +37,7 @@ class MemoryStore(Store):
         self._collected: deque[str] = deque()
         super().__init__()
 
-    async def reserve(self, ask: Ask, log: Append | None = None) -> Hold:
+    async def reserve(self, ask: HoldRequest, log: Append | None = None) -> Hold:
         hold = await super().reserve(ask, log)
         with self._lock:
             for pot in hold.pots:
@@ -125,7 +125,7 @@ class _Tables(Transaction):
 
     def __init__(self) -> None:
         self.rows: dict[str, Any] = {}
-        self.tail: deque[Entry] = deque(maxlen=ENTRIES_KEPT)
+        self.tail: deque[LedgerEntry] = deque(maxlen=ENTRIES_KEPT)
         self.public_keys: list[str] = []
         self._chain: Chain | None = None
         self._records: dict[str, list[bytes]] = {}
@@ -159,9 +159,9 @@ class _Tables(Transaction):
 
     def sign(self, entry: dict[str, Any]) -> None:
         body, signature = (self._chain or self.start_chain()).sign(entry, self.now)
-        self.tail.append(Entry(self.tail[-1].position + 1 if self.tail else 1, body, signature))
+        self.tail.append(LedgerEntry(self.tail[-1].position + 1 if self.tail else 1, body, signature))
 
-    def entries(self, after: int, before: int, limit: int, newest_first: bool) -> list[Entry]:
+    def entries(self, after: int, before: int, limit: int, newest_first: bool) -> list[LedgerEntry]:
         ordered = reversed(self.tail) if newest_first else self.tail
         return list(islice((entry for entry in ordered if after < entry.position < before), limit))
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from operator import add
 from typing import Any, NamedTuple
 
-from symloop.budget import Ask, Balance, Ending, Hold, Limit, Pot
-from symloop.budget.accounts import EMPTY, effect
-from symloop.budget.names import escape, parts_of
+from symloop.budget import Balance, Hold, HoldRequest, Limit, Pot, Settlement
+from symloop.budget.balance import EMPTY, effect
+from symloop.budget.pot_keys import escape, parts_of
 from symloop.money import NOTHING, Amount
 from symloop.store.engine import Transaction
 
@@ -93,7 +93,7 @@ def post_limit(tx: Transaction, limit: Limit, reason: str) -> Limit:
     return limit
 
 
-def post_hold(tx: Transaction, ask: Ask, hold: Hold, balances: Sequence[Balance]) -> None:
+def post_hold(tx: Transaction, ask: HoldRequest, hold: Hold, balances: Sequence[Balance]) -> None:
     pots = [balance.pot for balance in balances]
     info = HoldInfo(
         ask.id, pots, ask.model, ask.purpose, *hold.amount, tx.now, tx.writer, hold.output_tokens, hold.request_hash
@@ -105,7 +105,7 @@ def post_hold(tx: Transaction, ask: Ask, hold: Hold, balances: Sequence[Balance]
     tx.put(OPEN + escape(ask.id), info)
 
 
-def post_ending(tx: Transaction, hold_id: str, ending: Ending) -> None:
+def post_settlement(tx: Transaction, hold_id: str, ending: Settlement) -> None:
     """End an open hold, or correct an uncertain one. Any other has ended for good, and a repeat changes nothing."""
     part = escape(hold_id)
     info = tx.get(OPEN + part, HoldInfo) or tx.get(UNCERTAIN + part, HoldInfo)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from symloop.budget.names import escape
+from symloop.budget.pot_keys import escape
 from symloop.errors import SessionError, StoreError
 from symloop.store.chain import to_json
 from symloop.store.engine import Engine, Transaction
@@ -189,11 +189,11 @@ class Sessions(Engine):
         finally:
             self._lines.wake([row_key])
 
-    async def get_settings(self, *keys: tuple[str, ...]) -> list[Any | None]:
+    async def get_documents(self, *keys: tuple[str, ...]) -> list[Any | None]:
         row_keys = [_setting_key(key) for key in keys]
         return await self._run(lambda tx: [_read_setting(tx, key) for key in row_keys], (), row_keys)
 
-    async def update_setting(self, key: tuple[str, ...], change: Callable[[Any | None], Any | None]) -> Any | None:
+    async def update_document(self, key: tuple[str, ...], change: Callable[[Any | None], Any | None]) -> Any | None:
         """Replace a JSON document with `change(it)`, atomically; None deletes. `change` runs in any thread."""
         row_key = _setting_key(key)
 

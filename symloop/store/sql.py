@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from symloop.errors import StoreError
-from symloop.store.chain import Chain, Entry, to_json
+from symloop.store.chain import Chain, LedgerEntry, to_json
 from symloop.store.engine import Row, Transaction
 
 SCHEMA_VERSION = 1
@@ -120,10 +120,10 @@ class SqlTransaction(Transaction):
         self._position = self._position + 1 if self._position else self._connection.next_position()
         self._entries.append(self._chain().sign(entry, self.now, self._position))
 
-    def entries(self, after: int, before: int, limit: int, newest_first: bool) -> list[Entry]:
+    def entries(self, after: int, before: int, limit: int, newest_first: bool) -> list[LedgerEntry]:
         sql = "SELECT position, body, signature FROM symloop_entries WHERE position > ? AND position < ?"
         page = self._query(f"{sql} ORDER BY position {'DESC' if newest_first else ''} LIMIT ?", after, before, limit)
-        return [Entry(*row) for row in page]
+        return [LedgerEntry(*row) for row in page]
 
     def add_records(self, uid: str, at: int, records: Sequence[bytes]) -> None:
         self._records += [(uid, position, record) for position, record in enumerate(records, at)]

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from symloop.budget.names import escape
+from symloop.budget.pot_keys import escape
 from symloop.errors import StoreError
 from symloop.store.durable import BUSY_PATIENCE_S, DurableStore
 from symloop.store.sql import Connection, Statement, check_version, schema, select_rows

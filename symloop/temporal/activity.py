@@ -37,8 +37,8 @@ MAX_WAIT_S = 86_400
 
 class Advancer:
     def __init__(self, agent: Agent, deps: Any) -> None:
-        settings = agent.setup.settings
-        budgets = [_same_everywhere(each, f"{settings.name}/{n}") for n, each in enumerate(agent.setup.budgets)]
+        settings = agent.compiled.settings
+        budgets = [_same_everywhere(each, f"{settings.name}/{n}") for n, each in enumerate(agent.compiled.budgets)]
         wait_s = settings.session_wait_s + settings.tool_timeout_s  # The last worker may still be finishing its step.
         self._agent, self._deps = agent.replace(budget=budgets, session_wait_s=wait_s), deps
 
@@ -69,7 +69,7 @@ class _Attempt:
 
     def __init__(self, agent: Agent, leg: Leg, deps: Any) -> None:
         self._agent, self._leg, self._deps = agent, leg, deps
-        self._locker = Locker(agent.setup, leg.job.id, leg.job.session, leg.job.user)
+        self._locker = Locker(agent.compiled, leg.job.id, leg.job.session, leg.job.user)
         self._failures = leg.after.failures
 
     def hand_over(self) -> None:
@@ -96,12 +96,12 @@ class _Attempt:
         raise ApplicationError("The run failed.", type=type(failure).__name__, non_retryable=True)
 
     async def _progress(self) -> Progress:
-        agent, job, settings = self._agent, self._leg.job, self._agent.setup.settings
+        agent, job, settings = self._agent, self._leg.job, self._agent.compiled.settings
         budgets = [Budget.from_json(budget) for budget in job.budgets]
         prompt = await self._locker.prompt()
         start = Start(prompt, job.session, job.user, self._deps, job.cache, budgets, run_id=job.id)
         try:
-            result = await execute(agent.setup, self._loop, agent.on_usage, start)
+            result = await execute(agent.compiled, self._loop, agent.on_usage, start)
         except ProviderError as error:
             # The loop has already waited out shorter ones.
             wait_s = (error.retryable and error.retry_after_s) or 0
@@ -139,7 +139,7 @@ class _Attempt:
     def _count_failures(self, run: Run, event: events.Event) -> None:
         """A call has `max_attempts` on its last model, however many timers come between them."""
         if event.run_id == run.id and isinstance(event, events.CallFinished):
-            self._failures, run.settings.max_attempts = 0, run.setup.settings.max_attempts
+            self._failures, run.settings.max_attempts = 0, run.compiled.settings.max_attempts
         elif event.run_id == run.id and isinstance(event, events.CallFailed) and len(run.providers) == 1:
             self._failures += 1
 

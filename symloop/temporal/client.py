@@ -22,14 +22,14 @@ from temporalio.worker import Worker
 
 from symloop.agent import Agent
 from symloop.cache import CachePolicy
+from symloop.config.inputs import UserPrompt
+from symloop.config.settings import Budgets, budgets_in
 from symloop.errors import ConfigError, SessionError, SymloopError
 from symloop.messages import json_bytes
-from symloop.results import Approval, Outcome
-from symloop.runtime.inputs import UserPrompt
+from symloop.results import Outcome
 from symloop.runtime.openings import Decisions, are_decisions
 from symloop.runtime.sessions import find_session
-from symloop.runtime.settings import Budgets, budgets_in
-from symloop.session import Session
+from symloop.session import Approval, Session
 from symloop.temporal.activity import HEARTBEAT_S, Advancer
 from symloop.temporal.locker import Locker, shared_store
 from symloop.temporal.workflow import Job, Leg, Progress, RunWorkflow
@@ -57,18 +57,18 @@ class DurableAgent:
     """An agent whose runs happen on workers. Clients and workers make it alike: same agent, store and queue."""
 
     def __init__(self, agent: Agent, client: temporal.Client, *, task_queue: str | None = None) -> None:
-        self._store = shared_store(agent.setup)
-        if agent.setup.settings.name == Agent.__name__:
+        self._store = shared_store(agent.compiled)
+        if agent.compiled.settings.name == Agent.__name__:
             raise ConfigError(
                 'A durable agent needs a name, or it would share a queue and pots with any other. Give name="...".'
             )
         self._agent, self._client = agent, client
-        self.task_queue = task_queue or f"symloop.{agent.setup.settings.name}"
+        self.task_queue = task_queue or f"symloop.{agent.compiled.settings.name}"
 
     @classmethod
     async def connect(cls, agent: Agent, address: str | None = None, *, task_queue: str | None = None) -> Self:
         """Connect as the `temporal` command would: by TEMPORAL_ADDRESS, TEMPORAL_API_KEY and the like, or its file."""
-        shared_store(agent.setup)
+        shared_store(agent.compiled)
         try:
             config = ClientConfig.load_client_connect_config()
         except RuntimeError as error:
@@ -112,7 +112,7 @@ class DurableAgent:
         found, _ = find_session(f"durable-{run_id}" if session is None else session, user, self._store)
         budgets = [each.to_json() for each in budgets_in(budget)]
         job = Job(run_id, found.id, found.user, budgets, cache, approval_timeout_s, heartbeat_timeout_s)
-        locker = Locker(self._agent.setup, run_id, found.id, found.user)
+        locker = Locker(self._agent.compiled, run_id, found.id, found.user)
         await locker.put_prompt(prompt)
         try:
             handle = await self._client.start_workflow(
@@ -157,7 +157,7 @@ class DurableRun:
         self.session_id = session.id
         self.workflow_id = _workflow_id(session)
         self._agent, self._session, self._run_id = agent, session, run_id
-        self._locker = Locker(agent.setup, run_id, session.id, session.user)
+        self._locker = Locker(agent.compiled, run_id, session.id, session.user)
         # A long run is a chain of executions. Messages go to its last, and its result is followed from its first.
         self._last = client.get_workflow_handle(self.workflow_id, first_execution_run_id=first_execution)
         self._first = client.get_workflow_handle(self.workflow_id, run_id=first_execution, result_type=Progress)

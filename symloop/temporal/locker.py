@@ -7,32 +7,32 @@ from decimal import Decimal
 from typing import Any
 
 from symloop.budget import Balance, Budget, Pot
-from symloop.budget.names import pot_key
+from symloop.budget.pot_keys import pot_key
+from symloop.config.inputs import PromptPart, UserPrompt, read_parts
 from symloop.errors import ConfigError, ProviderError, SymloopError
 from symloop.messages import Message
-from symloop.runtime.inputs import PromptPart, UserPrompt, read_parts
+from symloop.runtime.compiled import CompiledAgent
 from symloop.runtime.openings import Decisions
-from symloop.runtime.setup import Setup
 from symloop.session import Session, decode, encode
 from symloop.store import Store
 
 _PROVIDER_DETAILS = ("kind", "status", "retryable", "retry_after_s", "maybe_billed")
 
 
-def shared_store(setup: Setup) -> Store:
-    if setup.store is None or not setup.store.durable:
+def shared_store(compiled: CompiledAgent) -> Store:
+    if compiled.store is None or not compiled.store.durable:
         raise ConfigError(
             "A durable run needs a store that its client and all workers share. "
             'Set store="postgresql://..." (or "sqlite:///PATH" on one host), or SYMLOOP_STORE.'
         )
-    return setup.store
+    return compiled.store
 
 
 class Locker:
     """One run's part of a document that belongs to its session. Text stays only while the session's log lacks it."""
 
-    def __init__(self, setup: Setup, run_id: str, session_id: str, user: str | None) -> None:
-        self._setup, self._store, self._run_id = setup, shared_store(setup), run_id
+    def __init__(self, compiled: CompiledAgent, run_id: str, session_id: str, user: str | None) -> None:
+        self._setup, self._store, self._run_id = compiled, shared_store(compiled), run_id
         self._key = ("durable", user or "", session_id)
         self.meter = Pot(pot_key("run", run_id, "object=meter", None, 0), None, None, Budget(tokens=0))
         """Has no limit. It totals the run's charges, those of sub-agents and of dead workers included."""
@@ -122,8 +122,8 @@ class Locker:
             return {name: value for name, value in merged.items() if value is not None} or None
 
         if items:
-            await self._store.update_setting(self._key, change)
+            await self._store.update_document(self._key, change)
 
     async def _get(self, name: str) -> Any:
-        (document,) = await self._store.get_settings(self._key)
+        (document,) = await self._store.get_documents(self._key)
         return (document or {}).get(f"{self._run_id}/{name}")

@@ -71,7 +71,7 @@ async def test_a_long_prompt_and_answer_never_pass_through_temporal(sim, serve, 
     assert sim.requests[0].body["messages"][0]["content"][0] == marked
     events = await recorded(durable, run)
     assert len(events) < 5000 and b"private" not in events
-    assert await open_store(sqlite).get_settings(("durable", "", run.session_id)) == [None]
+    assert await open_store(sqlite).get_documents(("durable", "", run.session_id)) == [None]
 
 
 async def test_decisions_come_one_by_one_from_any_process_and_count_once(sim, serve, sqlite):
@@ -97,7 +97,7 @@ async def test_decisions_come_one_by_one_from_any_process_and_count_once(sim, se
     with pytest.raises(SessionError, match="has ended"):
         await run.decide({no.id: "No."})
     assert b"Too late" not in await recorded(durable, run)
-    assert await open_store(sqlite).get_settings(("durable", "ann", "order-7")) == [None]
+    assert await open_store(sqlite).get_documents(("durable", "ann", "order-7")) == [None]
     later = await durable.start("And now?", session=(await run.result()).session)
     assert [(await each.result()).output for each in (later, started)] == ["Later.", "Done."]
 
@@ -227,7 +227,7 @@ async def test_what_cannot_work_is_refused_before_it_starts(make, temporal_addre
 
 async def advance(agent, leg, prompt=None):
     if prompt:
-        await Locker(agent.setup, leg.job.id, leg.job.session, None).put_prompt(prompt)
+        await Locker(agent.compiled, leg.job.id, leg.job.session, None).put_prompt(prompt)
     return await ActivityEnvironment().run(Advancer(agent, None).advance, leg)
 
 

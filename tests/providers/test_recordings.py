@@ -11,7 +11,7 @@ from symloop import Usage
 from symloop.messages import Message, Stop, Text, Thinking, ToolCall, ToolResult, ToolSpec
 from symloop.providers import Anthropic, OpenAI, OpenAIChat, OpenRouter
 from symloop.providers.base import Request
-from symloop.providers.wire import Briefing, Finish
+from symloop.providers.wire import RequestHead, RequestTail
 from symloop.runtime.prompt import Prompt
 from tests.agent.test_stream_decoding import Deltas
 from tests.providers.kit import answering
@@ -83,7 +83,7 @@ def neutral(body):
         for tool in (tool.get("function", tool) for tool in body.get("tools") or ())
     ]
     options = {"output_config": {"format": body["output_format"]}} if "output_format" in body else {}
-    briefing = Briefing([part["text"] for content in system for part in parts(content)], tools, options)
+    briefing = RequestHead([part["text"] for content in system for part in parts(content)], tools, options)
     return briefing, [Message(turn["role"], tuple(map(block_of, parts(turn["content"])))) for turn in turns]
 
 
@@ -97,7 +97,7 @@ def test_the_bound_covers_every_recorded_request_on_every_wire(shared_data, kind
             briefing, messages = neutral(request["body"])
             prompt = Prompt(kind(request["body"]["model"]).wire(briefing))
             prompt.follow(messages, len(messages))
-            tail = prompt.wire.tail(Finish(messages[-1], 16, False, None, False, "c", None))
+            tail = prompt.wire.tail(RequestTail(messages[-1], 16, False, None, False, "c", None))
             json.loads(b"".join([*prompt.body(()).chunks, tail]))
             real, bound = parse(request["usage"]).input_tokens, prompt.ends[-1].bound_tokens
             cold.append(bound / real)

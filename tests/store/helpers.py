@@ -5,7 +5,7 @@ import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from symloop.budget import Ask, Ending, Scope
+from symloop.budget import HoldRequest, Scope, Settlement
 from symloop.money import NOTHING, Amount
 from symloop.store import MemoryStore, SessionKey
 
@@ -20,7 +20,9 @@ def cost(tokens):
 def ask(*budgets, tokens=10, output=(0, 0), user="alice", run="run", now=0.0, **fields):
     """`tokens` of input and between `output[0]` and `output[1]` of output, at $1 a million."""
     pots = tuple(budget.pot(Scope(run, "session", user, durable=False), now) for budget in budgets)
-    plain = Ask(os.urandom(8).hex(), pots, "model", "step", cost(tokens), cost(1), *output[::-1], NOTHING, body_hash)
+    plain = HoldRequest(
+        os.urandom(8).hex(), pots, "model", "step", cost(tokens), cost(1), *output[::-1], NOTHING, body_hash
+    )
     return plain._replace(**fields)
 
 
@@ -29,7 +31,7 @@ def body_hash(output_tokens):
 
 
 def settled(tokens):
-    return Ending("settled", cost(tokens))
+    return Settlement("settled", cost(tokens))
 
 
 async def spend(store, *budgets, tokens=10, **fields):

@@ -7,7 +7,7 @@ import stat
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from symloop.budget import Budget, Ending
+from symloop.budget import Budget, Settlement
 from symloop.errors import ConfigError, StoreError
 from symloop.store import Keys, read_public_keys
 from tests.store.helpers import ask, cost, spend, sql
@@ -35,7 +35,7 @@ async def fill(store):
     """Ten entries: a limit, three settled calls, an uncertain one and an open one."""
     for _ in range(3):
         await spend(store, TEAM)
-    await store.settle(await store.reserve(ask(TEAM)), Ending("uncertain", cost(10)))
+    await store.settle(await store.reserve(ask(TEAM)), Settlement("uncertain", cost(10)))
     await store.reserve(ask(TEAM))
 
 
@@ -47,8 +47,8 @@ TAMPERING = [
     (edit_entry(4, '"chain":"', '"chain":"0'), "Entry 4 was edited"),
     (edit_entry(7, "step", "stop") + edit_entry(3, "step", "stop"), "Entry 3 was edited"),
     ([f"UPDATE {ENTRIES} SET signature = substr(signature, 2) WHERE position = 6"], "Entry 6 was edited"),
-    ([f"DELETE FROM {ENTRIES} WHERE position IN (4, 5)"], r"(Entry|Number) 4 .*was removed"),
-    ([f"DELETE FROM {ENTRIES} WHERE position = 1"], r"(Entry|Number) 1 .*was removed"),
+    ([f"DELETE FROM {ENTRIES} WHERE position IN (4, 5)"], r"(LedgerEntry|Number) 4 .*was removed"),
+    ([f"DELETE FROM {ENTRIES} WHERE position = 1"], r"(LedgerEntry|Number) 1 .*was removed"),
     ([f"DELETE FROM {ENTRIES} WHERE position = 10"], "cut from the end"),
     (swap(4, 6), "Entry 4 was reordered"),
     (swap(1, 2), "Entry 1 was reordered"),
@@ -57,7 +57,10 @@ TAMPERING = [
         [f"INSERT INTO {ENTRIES} SELECT 0, body, signature FROM {ENTRIES} WHERE position = 3"],
         "Entry [01] was reordered",
     ),
-    ([f"INSERT INTO {ENTRIES} SELECT 11, body, signature FROM {ENTRIES} WHERE position = 3"], "Entry 11 was repeated"),
+    (
+        [f"INSERT INTO {ENTRIES} SELECT 11, body, signature FROM {ENTRIES} WHERE position = 3"],
+        "Entry 11 was repeated",
+    ),
     (edit_row("pot/", "30000000", "0"), "'pot/name=team' is not what"),
     (edit_row("pot/", "[", "{"), "cannot be read"),
     ([f"DELETE FROM {ROWS} WHERE key LIKE 'pot/%'"], "'pot/name=team' is not what"),

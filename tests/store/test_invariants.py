@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from symloop.budget import Budget, Ending, Exhausted
+from symloop.budget import Budget, Exhausted, Settlement
 from tests.store.helpers import ask, cost, new_store
 
 
@@ -55,7 +55,7 @@ def test_the_ledger_matches_its_model(url):
             hold = data.draw(st.sampled_from(list(self.charges)))
             state, charged, users = self.charges[hold]
             tokens = data.draw(st.integers(0, charged))
-            run(store.settle(hold, Ending(kind, cost(tokens))))
+            run(store.settle(hold, Settlement(kind, cost(tokens))))
             if state in ("open", "uncertain"):
                 self.charges[hold] = (kind, tokens, users)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from symloop.budget import Budget, Ending, Exhausted
+from symloop.budget import Budget, Exhausted, Settlement
 from symloop.errors import ConfigError
 from symloop.money import NOTHING, Amount
 from symloop.usage import Usage
@@ -18,7 +18,7 @@ async def test_a_hold_and_its_settlement_are_signed_entries(store):
     hold = await store.reserve(ask(Budget(usd=1), output=(1, 90)))
     assert (hold.amount, hold.output_tokens, hold.request_hash) == (cost(100), 90, body_hash(90))
     assert [(each.id, each.amount) for each in await store.holds()] == [(hold.id, cost(100))]
-    (balance,) = await store.settle(hold, Ending("settled", cost(25), Usage(10, 15, 4)))
+    (balance,) = await store.settle(hold, Settlement("settled", cost(25), Usage(10, 15, 4)))
     assert (balance.spent, balance.held, balance.uncertain, balance.used) == (cost(25), NOTHING, NOTHING, 25e-6)
     reserved, ended = (entry.fields for entry in await store.entries())
     assert (reserved["request_hash"], reserved["model"], reserved["amount"]) == (body_hash(90), "model", [10**8, 100])
@@ -57,14 +57,14 @@ async def test_an_unpriced_call_is_refused_by_dollars_and_unknown_under_tokens(s
     with pytest.raises(ConfigError, match=r"symloop\.register_model"):
         await store.reserve(ask(Budget(usd=1), fixed=unpriced))
     hold = await store.reserve(ask(Budget(tokens=50), fixed=unpriced))
-    (balance,) = await store.settle(hold, Ending("settled", unpriced))
+    (balance,) = await store.settle(hold, Settlement("settled", unpriced))
     assert (balance.spent, balance.held) == (unpriced, NOTHING)
 
 
 async def test_balances_past_64_bits_stay_exact(store):
     budget, huge = Budget(usd=10**12), Amount(10**23 + 1, 1)
     for _ in range(2):
-        (balance,) = await store.settle(await store.reserve(ask(budget, fixed=huge)), Ending("settled", huge))
+        (balance,) = await store.settle(await store.reserve(ask(budget, fixed=huge)), Settlement("settled", huge))
     assert balance.spent.pico == 2 * 10**23 + 2
     assert (await store.verify()).ok
 
@@ -87,7 +87,7 @@ async def test_an_uncertain_charge_counts_until_late_usage_or_a_person_corrects_
     budget = Budget(tokens=25)
     late, by_hand = await store.reserve(ask(budget)), await store.reserve(ask(budget))
     for hold in (late, by_hand):
-        await store.settle(hold, Ending("uncertain", hold.amount, reason="timeout"))
+        await store.settle(hold, Settlement("uncertain", hold.amount, reason="timeout"))
     assert [hold.reason for hold in await store.holds(uncertain=True)] == ["timeout"] * 2
     with pytest.raises(Exhausted):
         await store.reserve(ask(budget))
@@ -134,7 +134,7 @@ async def test_a_user_waiting_for_their_own_pot_holds_nobody_else_up(store):
     first = await store.reserve(ask(*budgets))
     waiter = await in_line(store, store.reserve(ask(*budgets)))
     await store.reserve(ask(*budgets, user="bob", wait=False))
-    await store.settle(first, Ending("voided", NOTHING))
+    await store.settle(first, Settlement("voided", NOTHING))
     assert (await waiter).amount == cost(10)
 
 

@@ -81,7 +81,7 @@ async def test_the_log_is_saved_before_waiting_and_when_the_hold_is_refused(stor
 async def test_a_deleted_session_refuses_its_writer_but_the_money_is_settled(store):
     budget, lease = Budget(tokens=100), await open_chat(store)
     hold = await store.reserve(ask(budget), Append(lease, 0, [b"secret"]))
-    await store.update_setting(("session", *KEY), lambda _: {"enabled": False})
+    await store.update_document(("session", *KEY), lambda _: {"enabled": False})
     assert [await store.delete_session(KEY), await store.delete_session(KEY)] == [True, False]
     reborn = await open_chat(store, wait_s=0)
     with pytest.raises(SessionError, match="was deleted"):
@@ -91,7 +91,7 @@ async def test_a_deleted_session_refuses_its_writer_but_the_money_is_settled(sto
     (balance,) = await store.balances()
     assert (balance.spent, balance.held.tokens) == (cost(7), 0)
     assert (reborn.uid != lease.uid, await store.read_session(KEY)) == (True, [])
-    assert await store.get_settings(("session", *KEY)) == [None]
+    assert await store.get_documents(("session", *KEY)) == [None]
 
 
 async def test_owners_and_ids_never_collide_and_lists_are_newest_first(store):
@@ -105,10 +105,10 @@ async def test_owners_and_ids_never_collide_and_lists_are_newest_first(store):
 
 
 async def test_settings_change_atomically_and_none_deletes(store):
-    await asyncio.gather(*(store.update_setting(("count",), lambda count: (count or 0) + 1) for _ in range(50)))
-    await store.update_setting(("a", "b\0"), lambda _: {"z": 1.0, "a": "\0"})
-    assert await store.get_settings(("count",), ("a", "b\0"), ("a/b\0",)) == [50, {"z": 1.0, "a": "\0"}, None]
+    await asyncio.gather(*(store.update_document(("count",), lambda count: (count or 0) + 1) for _ in range(50)))
+    await store.update_document(("a", "b\0"), lambda _: {"z": 1.0, "a": "\0"})
+    assert await store.get_documents(("count",), ("a", "b\0"), ("a/b\0",)) == [50, {"z": 1.0, "a": "\0"}, None]
     with pytest.raises(ZeroDivisionError):
-        await store.update_setting(("count",), lambda count: count / 0)
-    assert await store.update_setting(("a", "b\0"), lambda _: None) is None
-    assert await store.get_settings(("count",), ("a", "b\0")) == [50, None]
+        await store.update_document(("count",), lambda count: count / 0)
+    assert await store.update_document(("a", "b\0"), lambda _: None) is None
+    assert await store.get_documents(("count",), ("a", "b\0")) == [50, None]

@@ -7,10 +7,10 @@ from typing import Any
 from symloop.messages import Reply
 from symloop.providers.anthropic.replies import MessageAssembler, read_message
 from symloop.providers.anthropic.requests import MessagesWire
-from symloop.providers.base import Progress, Request
+from symloop.providers.base import Progress, WireRequest
 from symloop.providers.sdk import Assembler, SdkProvider
 from symloop.providers.unstated import with_stated_ttl
-from symloop.providers.wire import Briefing, Wire
+from symloop.providers.wire import RequestHead, Wire
 
 
 class Anthropic(SdkProvider):
@@ -31,11 +31,11 @@ class Anthropic(SdkProvider):
         # The clients for AWS, Foundry and Google Cloud reach Anthropic's own API, under its own rules.
         return next((cloud.lower() for cloud in ("Bedrock", "Vertex") if cloud in self.client_classes), self.platform)
 
-    def make_wire(self, briefing: Briefing) -> Wire:
-        return MessagesWire(self.model, briefing)
+    def make_wire(self, head: RequestHead) -> Wire:
+        return MessagesWire(self.model, head)
 
     def assembler(self, progress: Progress) -> Assembler:
         return MessageAssembler(progress)
 
-    def read_reply(self, response: Any, request: Request) -> Reply:
+    def read_reply(self, response: Any, request: WireRequest) -> Reply:
         return with_stated_ttl(read_message(response, self.model.platform), request, "1h")

@@ -8,9 +8,9 @@ from typing import Any
 from symloop.messages import Block, Media, Message, Opaque, Text, Thinking, ToolCall, ToolResult, ToolSpec, json_bytes
 from symloop.models import Model
 from symloop.providers.wire import (
-    Briefing,
-    Finish,
     Piece,
+    RequestHead,
+    RequestTail,
     Wire,
     cache_control,
     checked_options,
@@ -31,17 +31,17 @@ _FREE_OF_CHARGE = {"speed:standard", "inference_geo:global"}
 
 
 class MessagesWire(Wire):
-    def __init__(self, model: Model, briefing: Briefing) -> None:
+    def __init__(self, model: Model, request_head: RequestHead) -> None:
         super().__init__(model)
-        self._read_options(checked_options(briefing.options, _REFUSED))
+        self._read_options(checked_options(request_head.options, _REFUSED))
         lead = b'{"model":' + json_bytes(model.id)
         self.head = head = list[Piece]()
-        for index, spec in enumerate(briefing.tools):
+        for index, spec in enumerate(request_head.tools):
             # A deferred tool is outside the prefix, and may not be marked.
             markable = not (spec.native or {}).get("defer_loading")
             head.append(Piece("tool", b"," if index else lead + b',"tools":[', _tool(spec), markable, label=spec.name))
         lead = b"]" if head else lead
-        for index, text in enumerate(briefing.instructions):
+        for index, text in enumerate(request_head.instructions):
             data = json_bytes(_content(Text(text)))
             head.append(Piece("instructions", b"," if index else lead + b',"system":[', data, 1))
         self._open_messages = (b"]" if head else lead) + b',"messages":['
@@ -87,7 +87,7 @@ class MessagesWire(Wire):
     def marker(self, ttl: str) -> bytes:
         return cache_control(ttl)
 
-    def tail(self, finish: Finish) -> bytes:
+    def tail(self, finish: RequestTail) -> bytes:
         return b']}]%b%b,"max_tokens":%d%b}' % (
             self._options,
             cache_control(finish.automatic) if finish.automatic else b"",

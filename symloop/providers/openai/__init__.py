@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from symloop.messages import Reply
-from symloop.providers.base import Progress, Request
+from symloop.providers.base import Progress, WireRequest
 from symloop.providers.openai.chat_replies import CompletionAssembler, read_completion
 from symloop.providers.openai.chat_requests import ChatWire
 from symloop.providers.openai.responses_replies import ResponseAssembler, read_response
 from symloop.providers.openai.responses_requests import ResponsesWire
 from symloop.providers.sdk import Assembler, SdkProvider
 from symloop.providers.unstated import with_stated_ttl
-from symloop.providers.wire import Briefing, Wire
+from symloop.providers.wire import RequestHead, Wire
 
 
 class _OnOpenAISdk(SdkProvider):
@@ -37,13 +37,13 @@ class OpenAI(_OnOpenAISdk):
     count_path = "/responses/input_tokens"
     counted_fields = ("model", "tools", "input", "reasoning", "text", "tool_choice", "parallel_tool_calls")
 
-    def make_wire(self, briefing: Briefing) -> Wire:
-        return ResponsesWire(self.model, briefing)
+    def make_wire(self, head: RequestHead) -> Wire:
+        return ResponsesWire(self.model, head)
 
     def assembler(self, progress: Progress) -> Assembler:
         return ResponseAssembler(progress)
 
-    def read_reply(self, response: Any, request: Request) -> Reply:
+    def read_reply(self, response: Any, request: WireRequest) -> Reply:
         return with_stated_ttl(read_response(response, self.platform, request), request, "12h")
 
 
@@ -53,11 +53,11 @@ class OpenAIChat(_OnOpenAISdk):
     platform = "openai-chat"
     path = "/chat/completions"
 
-    def make_wire(self, briefing: Briefing) -> Wire:
-        return ChatWire(self.model, briefing)
+    def make_wire(self, head: RequestHead) -> Wire:
+        return ChatWire(self.model, head)
 
     def assembler(self, progress: Progress) -> Assembler:
         return CompletionAssembler(progress)
 
-    def read_reply(self, response: Any, request: Request) -> Reply:
+    def read_reply(self, response: Any, request: WireRequest) -> Reply:
         return read_completion(response, self.platform, request)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from symloop.messages import Block, Reply, Stop, Text, Thinking, clean, to_json
-from symloop.providers.base import Progress, Request
+from symloop.providers.base import Progress, WireRequest
 from symloop.providers.failures import reported_after_200
 from symloop.providers.openai.replies import reply_of, tool_call
 from symloop.usage import Usage
@@ -27,7 +27,7 @@ _REASONING_FIELDS = ("reasoning_details", "reasoning_content", "reasoning")
 _DETAIL_TEXTS = ("text", "summary")
 
 
-def read_completion(response: dict[str, Any], platform: str, request: Request) -> Reply:
+def read_completion(response: dict[str, Any], platform: str, request: WireRequest) -> Reply:
     if response.get("error"):
         raise reported_after_200(response, to_json(response["error"]))
     choice = response["choices"][0]

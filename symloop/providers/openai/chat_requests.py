@@ -1,4 +1,4 @@
-"""Request bodies of Chat Completions."""
+"""WireRequest bodies of Chat Completions."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from symloop.errors import ConfigError
 from symloop.messages import Media, Message, Text, Thinking, ToolCall, ToolResult, ToolSpec, json_bytes
 from symloop.providers.openai.requests import LEAST_OUTPUT_TOKENS, OpenAIWire, arguments, data_url, function, pdf_file
-from symloop.providers.wire import Briefing, Finish, Piece, members
+from symloop.providers.wire import Piece, RequestHead, RequestTail, members
 
 # What Gemini takes in place of a signature, for a call that it did not make.
 _UNSIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
@@ -19,15 +19,15 @@ class ChatWire(OpenAIWire):
     list_name = b"messages"
     text_type = "text"
 
-    def read_options(self, options: dict[str, Any], briefing: Briefing) -> None:
+    def read_options(self, options: dict[str, Any], head: RequestHead) -> None:
         if "effort" in options:
             options["reasoning_effort"] = options.pop("effort")
         reasons = options.get("reasoning_effort", "none") != "none"
-        if reasons and briefing.tools and "no_effort_with_tools" in self.model.rules.quirks:
+        if reasons and head.tools and "no_effort_with_tools" in self.model.rules.quirks:
             raise ConfigError(
                 f'{self.model.name} takes no effort beside tools. Use the Responses API: "openai:{self.model.id}".'
             )
-        if briefing.tools and "effort_none_with_tools" in self.model.rules.quirks:
+        if head.tools and "effort_none_with_tools" in self.model.rules.quirks:
             options["reasoning_effort"] = "none"
         if self.is_openai:
             options.setdefault("store", False)
@@ -85,7 +85,7 @@ class ChatWire(OpenAIWire):
         made = {"name": call.name, "arguments": arguments(call)}
         return json_bytes({"id": self.call_id(call.id), "type": "function", "function": made, **echoed})
 
-    def closing_fields(self, finish: Finish) -> dict[str, Any]:
+    def closing_fields(self, finish: RequestTail) -> dict[str, Any]:
         # A server that ignored the limit's name would write past the hold, and many know only the older one.
         limit = {"max_completion_tokens" if self.is_openai else "max_tokens": finish.output_tokens}
         streaming = {"stream": True, "stream_options": {"include_usage": True}} if finish.streamed else {}

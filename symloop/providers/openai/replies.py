@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from symloop.messages import Block, Message, Reply, Stop, ToolCall, clean, json_bytes, to_json
-from symloop.providers.base import Request
+from symloop.providers.base import WireRequest
 from symloop.usage import Usage
 
 # An id this long is random. A shorter one may be a counter that starts again with each reply.
@@ -27,7 +27,7 @@ def reply_of(
     stop: Stop,
     parse_usage: Callable[[object], Usage],
     platform: str,
-    request: Request,
+    request: WireRequest,
 ) -> Reply:
     usage = parse_usage(response["usage"]) if response.get("usage") else None
     if usage and (tier := response.get("service_tier")) not in (None, "default"):
@@ -36,7 +36,7 @@ def reply_of(
     return Reply(Message("assistant", blocks, platform, usage.output_tokens if usage else 0), stop, usage)
 
 
-def _with_distinct_ids(blocks: Iterable[Block], request: Request) -> tuple[Block, ...]:
+def _with_distinct_ids(blocks: Iterable[Block], request: WireRequest) -> tuple[Block, ...]:
     """Some servers leave a call's id out, or repeat it. Results, approvals and other providers all need it unique."""
     distinct, seen = [], {""}
     for block in blocks:

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 from symloop.messages import Media, Message, Text, ToolCall, ToolResult, ToolSpec, json_bytes
 from symloop.models import BlockKind, Model
 from symloop.providers.wire import (
-    Briefing,
-    Finish,
     Piece,
+    RequestHead,
+    RequestTail,
     Wire,
     checked_options,
     digests,
@@ -47,13 +47,13 @@ class OpenAIWire(Wire):
     refused: ClassVar[Collection[str]] = ()
     """Options that this protocol refuses, besides the common ones."""
 
-    def __init__(self, model: Model, briefing: Briefing) -> None:
+    def __init__(self, model: Model, head: RequestHead) -> None:
         super().__init__(model)
         self.is_openai = "openai_fields" in model.rules.quirks
-        self.options = options = checked_options(briefing.options, {*_REFUSED, *self.refused})
+        self.options = options = checked_options(head.options, {*_REFUSED, *self.refused})
         if "thinking" in options:
             self.read_thinking(options)
-        self.read_options(options, briefing)
+        self.read_options(options, head)
         self._hold_for_tier(options)
         self.settings = digests(options, _BREAK_THE_CACHE)
         self._own_key = options.get("prompt_cache_key")
@@ -62,15 +62,15 @@ class OpenAIWire(Wire):
         start = b'{"model":' + json_bytes(model.id)
         tools = [
             Piece("tool", b"," if index else start + b',"tools":[', json_bytes(self.tool(spec)), 1, label=spec.name)
-            for index, spec in enumerate(briefing.tools)
+            for index, spec in enumerate(head.tools)
         ]
         open_list = b'%b,"%b":[' % (b"]" if tools else start, self.list_name)
-        layers = self.said("instructions", self.instructions_role(), [Text(text) for text in briefing.instructions])
+        layers = self.said("instructions", self.instructions_role(), [Text(text) for text in head.instructions])
         self.head = tools + _after(open_list, layers)
         self._before_messages = b"," if layers else open_list
 
     @abstractmethod
-    def read_options(self, options: dict[str, Any], briefing: Briefing) -> None:
+    def read_options(self, options: dict[str, Any], head: RequestHead) -> None:
         """Check the options, and put them in this protocol's words."""
 
     @abstractmethod
@@ -87,7 +87,7 @@ class OpenAIWire(Wire):
     def results(self, results: Sequence[ToolResult]) -> list[Piece]: ...
 
     @abstractmethod
-    def closing_fields(self, finish: Finish) -> dict[str, Any]: ...
+    def closing_fields(self, finish: RequestTail) -> dict[str, Any]: ...
 
     def read_thinking(self, options: dict[str, Any]) -> None:
         """OpenAI has no such field, and its models reason as their effort says. Other servers have one of their own."""
@@ -110,10 +110,10 @@ class OpenAIWire(Wire):
     def marker(self, ttl: str) -> bytes:
         return b',"prompt_cache_breakpoint":{"mode":"explicit","ttl":"%b"}' % ttl.encode()
 
-    def tail(self, finish: Finish) -> bytes:
+    def tail(self, finish: RequestTail) -> bytes:
         return b"]%b%b}" % (self._options, members(self._cache_key(finish.tenant) | self.closing_fields(finish)))
 
-    def cache_fields(self, finish: Finish) -> dict[str, Any]:
+    def cache_fields(self, finish: RequestTail) -> dict[str, Any]:
         """The provider's own marker would write all that follows ours, so beside them it is off unless asked for."""
         if finish.automatic:
             return {"prompt_cache_options": {"mode": "implicit", "ttl": finish.automatic}}

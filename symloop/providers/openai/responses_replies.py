@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from symloop.messages import Block, Opaque, Reply, Stop, Text, Thinking, clean, to_json
-from symloop.providers.base import Progress, Request
+from symloop.providers.base import Progress, WireRequest
 from symloop.providers.failures import reported_after_200
 from symloop.providers.openai.replies import reply_of, tool_call
 from symloop.usage import Usage
@@ -17,7 +17,7 @@ _INCOMPLETE = {
 }
 
 
-def read_response(response: dict[str, Any], platform: str, request: Request) -> Reply:
+def read_response(response: dict[str, Any], platform: str, request: WireRequest) -> Reply:
     if response.get("error") or response.get("status") == "failed":
         raise reported_after_200(response, to_json(response.get("error") or "The response failed."))
     items = response["output"]

@@ -1,4 +1,4 @@
-"""Request bodies of the Responses API."""
+"""WireRequest bodies of the Responses API."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from symloop.messages import Block, Media, Message, Opaque, Text, Thinking, ToolCall, ToolResult, ToolSpec, json_bytes
 from symloop.providers.openai.requests import LEAST_OUTPUT_TOKENS, OpenAIWire, arguments, data_url, function, pdf_file
-from symloop.providers.wire import Briefing, Finish, Piece, nested, unpriced
+from symloop.providers.wire import Piece, RequestHead, RequestTail, nested, unpriced
 
 
 class ResponsesWire(OpenAIWire):
@@ -16,7 +16,7 @@ class ResponsesWire(OpenAIWire):
     text_type = "input_text"
     min_output_tokens = LEAST_OUTPUT_TOKENS
 
-    def read_options(self, options: dict[str, Any], briefing: Briefing) -> None:
+    def read_options(self, options: dict[str, Any], head: RequestHead) -> None:
         if "effort" in options:
             options["reasoning"] = {**nested(options, "reasoning"), "effort": options.pop("effort")}
         if (mode := nested(options, "reasoning").get("mode", "standard")) != "standard":
@@ -81,7 +81,7 @@ class ResponsesWire(OpenAIWire):
                 return Piece("other", b",", block.native.encode(errors="replace"))
         return None
 
-    def closing_fields(self, finish: Finish) -> dict[str, Any]:
+    def closing_fields(self, finish: RequestTail) -> dict[str, Any]:
         fields = self.cache_fields(finish)
         if not finish.output_tokens:
             fields.setdefault("prompt_cache_options", {})["prewarm"] = True

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 from symloop.cache import CachePolicy, resolve_policy, strategy_names
-from symloop.runtime.preferences import Preferences
+from symloop.preferences import Preferences
 from symloop.server.ask import describe_policy
 from symloop.server.problems import parsed
 from symloop.server.routes.access import ADMIN_ONLY, AsUser, TheService
@@ -110,7 +110,7 @@ async def _describe(service: Service, info: SessionInfo) -> Json:
     above = {
         "user": await preferences.get(user=user),
         "store": await preferences.get(),
-        "agent": agent.setup.policy if agent else _UNSET,
+        "agent": agent.compiled.policy if agent else _UNSET,
     }
     return {
         **_decision(session=own, **above),

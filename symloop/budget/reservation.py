@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from symloop.budget.accounts import HELD, SPENT, UNCERTAIN, Balance, Exhausted
+from symloop.budget.balance import HELD, SPENT, UNCERTAIN, Balance, Exhausted
 from symloop.budget.pots import Pot
 from symloop.errors import ConfigError
 from symloop.money import Amount
 from symloop.usage import Usage
 
 
-class Ask(NamedTuple):
+class HoldRequest(NamedTuple):
     """The worst case of one request. Its id is the caller's, and unique, so that asking again is safe."""
 
     id: str
@@ -41,7 +41,7 @@ class Hold(NamedTuple):
     pots: tuple[Pot, ...] = ()
 
 
-class Ending(NamedTuple):
+class Settlement(NamedTuple):
     """How a hold ends. `reason` goes in the ledger, so it is a label and never the text of an error."""
 
     kind: Literal["settled", "voided", "uncertain"]
@@ -61,7 +61,7 @@ def distinct(pots: Iterable[Pot]) -> tuple[Pot, ...]:
     return tuple(by_key.values())
 
 
-def grant(ask: Ask, balances: Sequence[Balance]) -> tuple[int, list[str]]:
+def grant(ask: HoldRequest, balances: Sequence[Balance]) -> tuple[int, list[str]]:
     """The output limit that every pot can afford, and the pots where other holds must end first."""
     output_tokens = ask.max_output_tokens
     floor = min(ask.min_output_tokens, output_tokens)

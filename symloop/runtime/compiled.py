@@ -11,14 +11,14 @@ from dataclasses import asdict
 from typing import Any
 
 from symloop.cache import CachePolicy, Marker, resolve_policy
+from symloop.config.inputs import read_parts
+from symloop.config.settings import Settings, budgets_in, check
 from symloop.errors import ConfigError, ToolError
+from symloop.logs import log
 from symloop.messages import Message, Text, ToolSpec, json_bytes
 from symloop.providers import Provider, provider_for
-from symloop.providers.wire import Briefing, ttl_of
-from symloop.runtime.inputs import read_parts
-from symloop.runtime.log import log
+from symloop.providers.wire import RequestHead, ttl_of
 from symloop.runtime.prompt import Prompt
-from symloop.runtime.settings import Settings, budgets_in, check
 from symloop.store import Store, open_store
 from symloop.tools import AnswerTool, ClientTool, FunctionTool, Tool, Toolset, ToolsetUnavailable
 from symloop.usage import Usage
@@ -27,7 +27,7 @@ Observer = Callable[[str, str, Usage], object]
 _PLATFORMS = ("anthropic", "bedrock", "vertex", "openai", "openai-chat", "openrouter")
 
 
-class Setup:
+class CompiledAgent:
     def __init__(self, settings: Settings, methods: Sequence[Tool], learned: dict[str, Any]) -> None:
         check(settings)
         self.settings = settings
@@ -78,7 +78,7 @@ class Setup:
 class Toolbox:
     """One set of tools, and the head of each model's requests with them."""
 
-    def __init__(self, setup: Setup, tools: Sequence[Tool]) -> None:
+    def __init__(self, compiled: CompiledAgent, tools: Sequence[Tool]) -> None:
         if repeated := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
             raise ConfigError(f'Two tools are named {repeated[0]!r}. Rename one with tool(function, name="...").')
         # One order, whatever order they arrived in: any other would be another prefix.
@@ -88,19 +88,19 @@ class Toolbox:
         self.provider_tools = [spec.name for spec in self._specs if spec.native]
         self.pinned = (
             *(Marker(index, ttl_of(tool.cache_control)) for index, tool in enumerate(ordered) if tool.cache_control),
-            *(Marker(len(ordered) + index, ttl) for index, ttl in setup.instructions.marks),
+            *(Marker(len(ordered) + index, ttl) for index, ttl in compiled.instructions.marks),
         )
-        self._layers = [layer.text for layer in setup.instructions.blocks if isinstance(layer, Text)]
-        self._options = setup.settings.options
+        self._layers = [layer.text for layer in compiled.instructions.blocks if isinstance(layer, Text)]
+        self._options = compiled.settings.options
         self._heads: dict[Provider, Prompt] = {}
-        for provider in setup.providers:  # A fallback's mistakes should not wait for an outage.
+        for provider in compiled.providers:  # A fallback's mistakes should not wait for an outage.
             self.head(provider)
 
     def head(self, provider: Provider) -> Prompt:
         if provider not in self._heads:
             options = {name: value for name, value in self._options.items() if name not in _PLATFORMS}
             options |= self._options.get(provider.model.platform, {})
-            self._heads[provider] = Prompt(provider.wire(Briefing(self._layers, self._specs, options)))
+            self._heads[provider] = Prompt(provider.wire(RequestHead(self._layers, self._specs, options)))
         return self._heads[provider]
 
 
@@ -135,7 +135,7 @@ def _raw_tool(raw: dict[str, Any]) -> Tool:
 async def _discover(toolset: Toolset, store: Store) -> Sequence[ToolSpec]:
     """A toolset that is only unreachable stays declared, or the prefix would change and change back."""
     key = ("toolset", toolset.key)
-    (known,) = await store.get_settings(key)
+    (known,) = await store.get_documents(key)
     try:
         specs = sorted(await toolset.discover(), key=lambda spec: spec.name)
     except ToolsetUnavailable as error:
@@ -144,5 +144,5 @@ async def _discover(toolset: Toolset, store: Store) -> Sequence[ToolSpec]:
         log("warning", "toolset_unavailable", toolset=toolset.key)
         return [ToolSpec(**spec) for spec in known]
     if (current := [asdict(spec) for spec in specs]) != known:
-        await store.update_setting(key, lambda _: current)
+        await store.update_document(key, lambda _: current)
     return specs

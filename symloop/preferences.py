@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from symloop.cache import CachePolicy, Policy, resolve_policy
-from symloop.runtime.settings import CacheChoice
+from symloop.config.settings import CacheChoice
 from symloop.store import Store, open_store
 
 
@@ -23,13 +23,13 @@ class Preferences:
         self._store = open_store(store)
 
     async def get(self, *, user: str | None = None, session: str | None = None) -> CachePolicy:
-        (stored,) = await self._store.get_settings(preference_key(user, session))
+        (stored,) = await self._store.get_documents(preference_key(user, session))
         return CachePolicy.from_json(stored or {})
 
     async def set(self, cache: CacheChoice, *, user: str | None = None, session: str | None = None) -> None:
         """Replace a level's preference. What it leaves unset is inherited, so None clears it."""
         document = CachePolicy.of(cache).to_json() or None
-        await self._store.update_setting(preference_key(user, session), lambda _: document)
+        await self._store.update_document(preference_key(user, session), lambda _: document)
 
     async def update(self, fields: Mapping[str, Any], *, user: str | None = None, session: str | None = None) -> None:
         """Change some fields of a level's preference, atomically. None clears one."""
@@ -38,7 +38,7 @@ class Preferences:
         def change(stored: Mapping[str, Any] | None) -> dict[str, Any] | None:
             return CachePolicy.from_json(_with_switch(stored or {}) | _with_switch(fields)).to_json() or None
 
-        await self._store.update_setting(preference_key(user, session), change)
+        await self._store.update_document(preference_key(user, session), change)
 
     async def resolve(
         self, *, agent: CachePolicy, request: CachePolicy, user: str | None, session: str | None
@@ -46,7 +46,7 @@ class Preferences:
         """The policy of a run, from all five levels."""
         keys = preference_key(user or "", session or ""), preference_key(user or ""), preference_key()
         of_session, of_user, of_store = (
-            CachePolicy.from_json(one or {}) for one in await self._store.get_settings(*keys)
+            CachePolicy.from_json(one or {}) for one in await self._store.get_documents(*keys)
         )
         return resolve_policy(request=request, session=of_session, user=of_user, store=of_store, agent=agent)
 

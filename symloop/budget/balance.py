@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from symloop.budget.names import describe
+from symloop.budget.pot_keys import describe
 from symloop.budget.pots import Budget, Per, Period
 from symloop.errors import ConfigError
 from symloop.money import Amount
