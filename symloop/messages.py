@@ -21,9 +21,11 @@ Purpose = Literal["step", "closing", "summary", "refresh"]
 """Why a model is called: for the next reply, a last answer as the budget ends, a summary, or a keep-alive."""
 
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+"""A value as compact JSON text."""
 
 
 def json_bytes(value: object) -> bytes:
+    """A value as compact JSON in UTF-8."""
     return to_json(value).encode(errors="replace")
 
 
@@ -34,6 +36,8 @@ def clean(text: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """Words that a person, a model or a tool wrote."""
+
     text: str
     native: str | None = field(default=None, repr=False)
     """The block as its provider sent it, in JSON, where that says more than the other fields."""
@@ -54,6 +58,7 @@ class Media:
 
     @classmethod
     def from_path(cls, path: str | PathLike[str]) -> Media:
+        """Read an image or a PDF from a file."""
         path = Path(path)
         # Python learned of WebP only in 3.13.
         media_type = "image/webp" if path.suffix.lower() == ".webp" else mimetypes.guess_type(path.name)[0]
@@ -62,6 +67,7 @@ class Media:
 
     @property
     def is_image(self) -> bool:
+        """False for a PDF."""
         return self.media_type.startswith("image/")
 
 
@@ -82,6 +88,8 @@ class Opaque:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A model's request to run a tool. The arguments are kept as it wrote them, so they may not be valid JSON."""
+
     id: str
     name: str
     arguments_json: str
@@ -99,6 +107,8 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
+    """What the model is told of the call with the id `call_id`."""
+
     call_id: str
     content: tuple[Text | Media, ...]
     is_error: bool = False
@@ -107,27 +117,33 @@ class ToolResult:
 
     @classmethod
     def error(cls, call: ToolCall, text: str) -> ToolResult:
+        """A result that tells the model why its call failed."""
         return cls(call.id, (Text(text),), is_error=True)
 
     @property
     def text(self) -> str:
+        """The text that the model sees, without any images or documents."""
         return "\n".join(part.text for part in self.content if isinstance(part, Text))
 
 
 Block = Text | Media | Thinking | Opaque | ToolCall | ToolResult
+"""One part of a message."""
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """One turn of a conversation. Tool results are sent in the user's role."""
+
     role: Literal["user", "assistant"]
     blocks: tuple[Block, ...]
     origin: str | None = None
-    """The platform whose model wrote it. Native blocks go back only there."""
+    """The platform whose model wrote it. A block's `native` form is sent back only to that platform."""
     output_tokens: int = 0
-    """What writing it counted. Hidden reasoning makes that more than its text suggests."""
+    """The output tokens that the provider counted for it. Hidden reasoning can make them far more than its text."""
 
     @classmethod
     def user(cls, text: str) -> Message:
+        """A message of plain text from the user."""
         return cls("user", (Text(text),))
 
     @classmethod
@@ -137,18 +153,22 @@ class Message:
 
     @property
     def is_note(self) -> bool:
+        """Whether symloop wrote it, and not the user."""
         return self.origin == "symloop"
 
     @property
     def text(self) -> str:
+        """All of its text, without thinking or tool results."""
         return "".join(block.text for block in self.blocks if isinstance(block, Text))
 
     @property
     def calls(self) -> list[ToolCall]:
+        """Its tool calls, in order."""
         return [block for block in self.blocks if isinstance(block, ToolCall)]
 
     @property
     def results(self) -> list[ToolResult]:
+        """Its tool results, in order."""
         return [block for block in self.blocks if isinstance(block, ToolResult)]
 
 
@@ -160,7 +180,13 @@ class ToolSpec:
     description: str
     schema: Mapping[str, Any]
     native: Mapping[str, Any] | None = None
-    """The whole definition of a tool that the provider runs itself."""
+    """The whole definition of one of the provider's built-in tools. It is sent as it is."""
+    defer: bool = False
+    """Keep the definition out of the prompt until the model finds it through the provider's tool search."""
+    strict: bool = False
+    """Ask the provider to make the arguments match the schema exactly."""
+    provider_fields: Mapping[str, Any] = field(default_factory=dict)
+    """Further fields of the definition, such as `input_examples`. They are sent as they are."""
 
 
 class Stop(StrEnum):
@@ -179,6 +205,8 @@ class Stop(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """What one call of a model gave: the message, why it ended, and the tokens that it used."""
+
     message: Message
     stop: Stop
     usage: Usage | None = None

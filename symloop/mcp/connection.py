@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from symloop.mcp.transports import NotSent, Transport, relayed
+from symloop.mcp.transports import NotSent, Transport, open_relayed_streams
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -27,12 +27,12 @@ _THREAD_NAME = "symloop-mcp"
 _open: set[Connection] = set()
 
 
-class Lost(Exception):
+class AnswerLost(Exception):
     """The request was sent, and no answer will come."""
 
 
 class Connection:
-    """Connects on construction."""
+    """A connection that starts to open as it is made. Any thread or event loop may use it."""
 
     def __init__(self, transport: Transport, timeout_s: float) -> None:
         self.tools_changed = False
@@ -45,21 +45,22 @@ class Connection:
             future.set_running_or_notify_cancel()  # One waiter that gives up must not cancel it for all.
         self._loop = asyncio.new_event_loop()
         self._lock = threading.RLock()
-        self._thread = threading.Thread(target=self._live, name=_THREAD_NAME, daemon=True)
+        self._thread = threading.Thread(target=self._run_thread, name=_THREAD_NAME, daemon=True)
         _open.add(self)
         self._thread.start()
 
     @property
     def is_usable(self) -> bool:
-        return not self._ending.done() and self._pid == os.getpid()  # A fork inherits us but not our thread.
+        """False once it has ended, and in a forked process, which inherits this object but not its thread."""
+        return not self._ending.done() and self._pid == os.getpid()
 
     def submit(self, request: Callable[[Client], Awaitable[T]]) -> Future[T]:
-        """Make a request once connected. It can fail with `NotSent` or `Lost`; cancelling it tells the server."""
+        """Make a request once connected. It can fail with `NotSent` or `AnswerLost`; cancelling it tells the server."""
         with self._lock:
             if self.is_usable:
-                return asyncio.run_coroutine_threadsafe(self._make(request), self._loop)
+                return asyncio.run_coroutine_threadsafe(self._make_request(request), self._loop)
         failed: Future[T] = Future()
-        failed.set_exception((self._client.done() and self._client.exception()) or _closed())
+        failed.set_exception((self._client.done() and self._client.exception()) or _closed_error())
         return failed
 
     def end(self) -> None:
@@ -69,33 +70,34 @@ class Connection:
                 self._ending.set_result(None)
 
     def close(self) -> None:
+        """Disconnect, and wait until a child process has stopped."""
         self.end()
         self._thread.join()
 
-    def _live(self) -> None:
+    def _run_thread(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._serve())
         _open.discard(self)
 
     async def _serve(self) -> None:
-        holding = asyncio.create_task(self._hold())
+        keeping_open = asyncio.create_task(self._keep_open())
         await asyncio.wrap_future(self._ending)
-        await holding
+        await keeping_open
         await asyncio.gather(*self._requests, return_exceptions=True)
 
-    async def _hold(self) -> None:
-        failure = _closed()
+    async def _keep_open(self) -> None:
+        failure = _closed_error()
         try:
             import anyio
             from mcp import Client
 
-            # The package shields its stopping of a child from anyio's cancellation only.
+            # Time out with anyio: under asyncio's own cancellation, the mcp package would leave its child running.
             with anyio.move_on_after(self._timeout_s) as scope:
                 ending = asyncio.wrap_future(self._ending)
                 ending.add_done_callback(lambda _: None if self._client.done() else scope.cancel())
-                transport = relayed(self._transport, self.end)
+                transport = open_relayed_streams(self._transport, self.end)
                 async with Client(
-                    transport, message_handler=self._hear, cache=None, validate_tool_results=False
+                    transport, message_handler=self._on_message, cache=None, validate_tool_results=False
                 ) as client:
                     scope.deadline = float("inf")
                     self._client.set_result(client)
@@ -103,13 +105,13 @@ class Connection:
             if not self._ending.done():
                 failure = NotSent(f"no answer within {self._timeout_s:g} s")
         except Exception as error:
-            failure = NotSent(reason_for(error))
+            failure = NotSent(describe_without_secrets(error))
         finally:
             if not self._client.done():
                 self._client.set_exception(failure)
             self.end()
 
-    async def _make(self, request: Callable[[Client], Awaitable[T]]) -> T:
+    async def _make_request(self, request: Callable[[Client], Awaitable[T]]) -> T:
         from httpx2 import ConnectError, ConnectTimeout
         from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
@@ -118,7 +120,7 @@ class Connection:
             task.add_done_callback(self._requests.discard)
         client = await asyncio.wrap_future(self._client)
         if not self.is_usable:
-            raise _closed()
+            raise _closed_error()
         try:
             return await request(client)
         except SessionNotFoundError:
@@ -128,32 +130,32 @@ class Connection:
             # Over HTTP one broken request says nothing of the others, so the connection stays.
             # A GET that cannot connect was to resume the answer to a request that had arrived.
             if isinstance(cause := error.__cause__, ConnectError | ConnectTimeout) and cause.request.method == "POST":
-                raise NotSent(reason_for(error)) from None
-            raise Lost from None
+                raise NotSent(describe_without_secrets(error)) from None
+            raise AnswerLost from None
 
-    async def _hear(self, message: object) -> None:
+    async def _on_message(self, message: object) -> None:
         self.tools_changed |= getattr(message, "method", "") == "notifications/tools/list_changed"
 
 
-def _closed() -> NotSent:
+def _closed_error() -> NotSent:
     return NotSent("it closed the connection")
 
 
-def reason_for(error: BaseException) -> str:
-    """Other libraries' messages can quote a URL, a header or a command."""
+def describe_without_secrets(error: BaseException) -> str:
+    """Why a request failed, in our own words. Other libraries' messages can quote a URL, a header or a command."""
     from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
     match error:
         case NotSent():
             return str(error)
         case BaseExceptionGroup():
-            return reason_for(error.exceptions[0])
+            return describe_without_secrets(error.exceptions[0])
         case BaseException(__cause__=BaseException() as cause):
-            return reason_for(cause)
+            return describe_without_secrets(cause)
         case OSError(errno=int(number)) if number > 0 and type(error).__module__ == "builtins":
             return os.strerror(number)
-        case ConnectionClosedError() | Lost():
-            return str(_closed())
+        case ConnectionClosedError() | AnswerLost():
+            return str(_closed_error())
         case MCPError():
             return f"it refused with error {error.code}"
     return type(error).__name__

@@ -6,32 +6,33 @@ import hashlib
 import importlib.util
 import os
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from symloop.errors import ConfigError, ToolError
 from symloop.mcp import translate
-from symloop.mcp.connection import Lost
-from symloop.mcp.link import Link
-from symloop.mcp.transports import Http, NotSent, Stdio, Transport, text_of
+from symloop.mcp.client import ReconnectingClient
+from symloop.mcp.connection import AnswerLost
+from symloop.mcp.transports import Http, NotSent, Stdio, Transport, server_message_of
 from symloop.messages import ToolCall, ToolSpec, json_bytes
 from symloop.tools import Context, Tool, Toolset, ToolsetUnavailable
+from symloop.tools.base import ApprovalRule
 
 if TYPE_CHECKING:
     from mcp.types import CallToolResult
     from mcp.types import Tool as ServerTool
 
 SHORTEST_SECRET_CHARS = 8
-UNKNOWN = "The outcome of this call is unknown: it may or may not have taken effect."
-
-Rule = bool | Callable[[dict[str, Any]], bool]
+OUTCOME_UNKNOWN = "The outcome of this call is unknown: it may or may not have taken effect."
 
 
-class Options(TypedDict, total=False):
+class MCPOptions(TypedDict, total=False):
+    """The keywords that `MCP.stdio` and `MCP.http` share. docs/mcp.md explains each."""
+
     prefix: str
     allow: Collection[str] | None
-    approval: bool | Collection[str] | Mapping[str, Rule]
+    approval: bool | Collection[str] | Mapping[str, ApprovalRule]
     idempotent: Collection[str]
     connect_timeout_s: float
 
@@ -45,7 +46,7 @@ class MCP(Toolset):
         *,
         prefix: str = "",
         allow: Collection[str] | None = None,
-        approval: bool | Collection[str] | Mapping[str, Rule] = False,
+        approval: bool | Collection[str] | Mapping[str, ApprovalRule] = False,
         idempotent: Collection[str] = (),
         connect_timeout_s: float = 30,
     ) -> None:
@@ -61,8 +62,8 @@ class MCP(Toolset):
         self._idempotent = self._by_name(idempotent, "idempotent")
         identity = json_bytes([transport.identity, prefix, self._allowed and sorted(self._allowed)])
         self._key = f"mcp:{transport.label}:{hashlib.sha256(identity).hexdigest()[:12]}"
-        self._link = Link(transport, connect_timeout_s)
-        weakref.finalize(self, self._link.end)
+        self._client = ReconnectingClient(transport, connect_timeout_s)
+        weakref.finalize(self, self._client.end)
         self._listed: list[ServerTool] | None = None
         self._specs: list[ToolSpec] = []
         self._server_names: dict[str, str] = {}
@@ -74,7 +75,7 @@ class MCP(Toolset):
         *args: str | Path,
         env: Mapping[str, str] | None = None,
         cwd: str | Path | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[MCPOptions],
     ) -> Self:
         """A server that we start. Its environment is `env` and a few basics, such as PATH and HOME."""
         if not all(isinstance(word, str | os.PathLike) for word in (command, *args)):
@@ -82,7 +83,7 @@ class MCP(Toolset):
         return cls(Stdio([os.fspath(word) for word in (command, *args)], env or {}, cwd), **options)
 
     @classmethod
-    def http(cls, url: str, *, headers: Mapping[str, str] | None = None, **options: Unpack[Options]) -> Self:
+    def http(cls, url: str, *, headers: Mapping[str, str] | None = None, **options: Unpack[MCPOptions]) -> Self:
         """A server that speaks streamable HTTP."""
         return cls(Http(url, headers or {}), **options)
 
@@ -95,19 +96,20 @@ class MCP(Toolset):
 
     def close(self) -> None:
         """Disconnect, and wait until a child process has ended. Using the toolset again connects again."""
-        self._link.close()
+        self._client.close()
 
     async def discover(self) -> Sequence[ToolSpec]:
         try:
-            return self._specs_of(await self._link.tools())
+            return self._specs_of(await self._client.tools())
         except NotSent as error:
             raise ToolsetUnavailable(self._unreachable(error)) from None
 
     def tool(self, spec: ToolSpec) -> Tool:
         approval = self._all_need_approval or self._approval.get(spec.name, False)
-        return _Remote(spec, self, approval=approval, idempotent=spec.name in self._idempotent)
+        return _RemoteTool(spec, self, approval=approval, idempotent=spec.name in self._idempotent)
 
     async def call(self, call: ToolCall) -> object:
+        """Run a call on the server. Raises `ToolError` with what the model should know of a failure."""
         from mcp import MCPError, types
 
         arguments = translate.arguments_of(call)
@@ -115,12 +117,12 @@ class MCP(Toolset):
             result = await self._send(call.name, arguments)
         except NotSent as error:
             raise ToolError(f"Not run. {self._unreachable(error)}") from None
-        except Lost:
-            raise ToolError(f"The connection to the MCP server was lost. {UNKNOWN}") from None
+        except AnswerLost:
+            raise ToolError(f"The connection to the MCP server was lost. {OUTCOME_UNKNOWN}") from None
         except MCPError as error:
             was_refused = error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
             raise ToolError(
-                f"{self._without_secrets(text_of(error))}\n{'' if was_refused else UNKNOWN}".strip()
+                f"{self._without_secrets(server_message_of(error))}\n{'' if was_refused else OUTCOME_UNKNOWN}".strip()
             ) from None
         parts = translate.parts_of(result)
         text = "\n".join(part for part in parts if isinstance(part, str))
@@ -130,10 +132,10 @@ class MCP(Toolset):
 
     async def _send(self, name: str, arguments: dict[str, Any]) -> CallToolResult:
         if self._listed is None:  # The tool was declared from the store, which does not hold the server's own names.
-            self._specs_of(await self._link.tools())
+            self._specs_of(await self._client.tools())
         if (server_name := self._server_names.get(name)) is None:
             raise ToolError("Not run. The MCP server no longer has this tool.")
-        return await self._link.request(lambda client: client.call_tool(server_name, arguments))
+        return await self._client.request(lambda client: client.call_tool(server_name, arguments))
 
     def _specs_of(self, listed: list[ServerTool]) -> list[ToolSpec]:
         if listed is not self._listed:
@@ -148,8 +150,8 @@ class MCP(Toolset):
             self._listed = listed
         return self._specs
 
-    def _by_name(self, names: Collection[str] | Mapping[str, Rule], option: str) -> dict[str, Rule]:
-        """From the server's names to the model's, which are all that a stored spec has."""
+    def _by_name(self, names: Collection[str] | Mapping[str, ApprovalRule], option: str) -> dict[str, ApprovalRule]:
+        """An option's rules under the names that the model sees, since a stored spec lacks the server's own."""
         if isinstance(names, str) or not isinstance(names, Collection):
             raise ConfigError(f'{option}={names!r} must be a list of the server\'s tool names, such as ["search"].')
         self._mentioned.update(names)
@@ -167,7 +169,7 @@ class MCP(Toolset):
         return text
 
 
-class _Remote(Tool):
+class _RemoteTool(Tool):
     def __init__(self, spec: ToolSpec, server: MCP, **settings: Any) -> None:
         super().__init__(spec.name, **settings)
         self._spec, self._server = spec, server

@@ -27,6 +27,7 @@ def name_for(prefix: str, name: str) -> str:
 
 
 def spec_of(prefix: str, tool: Tool) -> ToolSpec:
+    """A server's tool, as the model is told of it."""
     schema = {**tool.input_schema, "type": "object"}
     properties = dict(schema.get("properties") or {})
     # Providers refuse these at the top, and with them the whole request. The server still checks the arguments.
@@ -38,6 +39,7 @@ def spec_of(prefix: str, tool: Tool) -> ToolSpec:
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
+    """The arguments to send to the server. Raises `ToolError` unless they are a JSON object."""
     from pydantic_core import from_json
 
     try:
@@ -50,6 +52,7 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
 
 
 def parts_of(result: CallToolResult) -> list[str | Media]:
+    """The texts, images and documents of a result."""
     parts = [_part(block) for block in result.content]
     # Most servers repeat structured content as text, and it should be paid for once.
     if result.structured_content is not None and not _is_repeated(result.structured_content, parts):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import httpx2
     from mcp import MCPError
 
-_TEXT = "symloop/text"
+_SERVER_MESSAGE_KEY = "symloop/text"
 
 
 class NotSent(Exception):
@@ -25,14 +25,17 @@ class NotSent(Exception):
 
 
 class Stdio:
+    """A server that runs as our child process."""
+
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: str | Path | None) -> None:
-        self._command, self._env, self._cwd = command, _texts(env, "env"), cwd
+        self._command, self._env, self._cwd = command, _checked_strings(env, "env"), cwd
         # Only the first word: whoever passes a whole command line may have put a token in it.
         self.label = Path(re.split(r"[\s=]", command[0].strip())[0]).name
         self.identity = [command, sorted(env), str(cwd)]
         self.secrets = list(env.values())
 
     def open(self) -> AbstractAsyncContextManager[Any]:
+        """Start the child, and give the streams from it and to it."""
         from mcp import StdioServerParameters, stdio_client
 
         # The package gives the child HOME, PATH and the like, and nothing else of ours.
@@ -43,6 +46,8 @@ class Stdio:
 
 
 class Http:
+    """A server that speaks streamable HTTP."""
+
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         try:
             parts = urlsplit(url)
@@ -51,7 +56,7 @@ class Http:
             is_valid = False
         if not is_valid:  # It is not quoted, since it may hold a token.
             raise ConfigError('An MCP server\'s URL must be like "https://host/mcp". For a command, use MCP.stdio.')
-        self._url, self._headers = url, _texts(headers, "headers")
+        self._url, self._headers = url, _checked_strings(headers, "headers")
         for name, value in headers.items():
             if not (value.isascii() and value.isprintable() and value == value.strip()):
                 raise ConfigError(f"headers[{name!r}] must be one line of ASCII. Strip any space or newline around it.")
@@ -62,6 +67,7 @@ class Http:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
+        """Give the streams from the server and to it."""
         import httpx2
         from mcp.client.streamable_http import streamable_http_client
 
@@ -82,7 +88,7 @@ class Http:
             yield streams
 
 
-def _texts(values: Mapping[str, str], what: str) -> dict[str, str]:
+def _checked_strings(values: Mapping[str, str], what: str) -> dict[str, str]:
     for name, value in values.items():
         if not isinstance(value, str):
             raise ConfigError(f"{what}[{name!r}] is a {type(value).__name__}. It must be a string.")
@@ -93,8 +99,8 @@ Transport = Stdio | Http
 
 
 @asynccontextmanager
-async def relayed(transport: Transport, dropped: Callable[[], object]) -> AsyncIterator[Any]:
-    """The transport's streams, with what comes in passing through us first."""
+async def open_relayed_streams(transport: Transport, dropped: Callable[[], object]) -> AsyncIterator[Any]:
+    """Open the transport, hide the text of incoming errors from traces, and call `dropped` when the server goes."""
     import anyio
     from mcp.types import JSONRPCError
 
@@ -106,10 +112,13 @@ async def relayed(transport: Transport, dropped: Callable[[], object]) -> AsyncI
                 # The package puts an error's message in its spans, and that can quote arguments or a token.
                 if isinstance(message := getattr(item, "message", None), JSONRPCError):
                     error = message.error
-                    error.data = (error.data if isinstance(error.data, dict) else {}) | {_TEXT: error.message}
+                    error.data = (error.data if isinstance(error.data, dict) else {}) | {
+                        _SERVER_MESSAGE_KEY: error.message
+                    }
                     error.message = f"Error {error.code}"
                 await to_client.send(item)
-        dropped()  # The client tells of an exit only by failing the next call, whose outcome would then be in doubt.
+        # Otherwise we would learn of an exit only when the next call fails, and could not tell whether that call ran.
+        dropped()
 
     async with transport.open() as (from_server, to_server), anyio.create_task_group() as tasks:
         tasks.start_soon(relay)
@@ -117,6 +126,6 @@ async def relayed(transport: Transport, dropped: Callable[[], object]) -> AsyncI
         tasks.cancel_scope.cancel()
 
 
-def text_of(error: MCPError) -> str:
-    """What the server said, which `relayed` has set aside."""
-    return str(error.data.get(_TEXT, error.message)) if isinstance(error.data, dict) else error.message
+def server_message_of(error: MCPError) -> str:
+    """What the server said, which `open_relayed_streams` has set aside."""
+    return str(error.data.get(_SERVER_MESSAGE_KEY, error.message)) if isinstance(error.data, dict) else error.message

@@ -2,7 +2,8 @@
 
 from symloop.tools.answer import AnswerTool
 from symloop.tools.base import ClientTool, Context, Tool, Toolset, ToolsetUnavailable
-from symloop.tools.functions import FunctionTool, tool
+from symloop.tools.declarations import as_tool
+from symloop.tools.functions import FunctionTool, ToolSettings, tool
 from symloop.tools.output import to_result, with_capped_text
 
 __all__ = [
@@ -11,8 +12,10 @@ __all__ = [
     "Context",
     "FunctionTool",
     "Tool",
+    "ToolSettings",
     "Toolset",
     "ToolsetUnavailable",
+    "as_tool",
     "to_result",
     "tool",
     "with_capped_text",

@@ -15,20 +15,22 @@ from symloop.messages import Message, ToolCall, ToolResult, ToolSpec
 from symloop.tools.base import Context, Tool
 
 if TYPE_CHECKING:
-    from symloop.tools.schemas import Shape
+    from symloop.tools.schemas import TypeSchema
 
 _DESCRIPTION = "Give your final answer. Call this once you are done: it is the only way that the answer is received."
 
 
 class AnswerTool(Tool):
+    """The tool `final_answer`, whose arguments are the run's output."""
+
     def __init__(self, output_type: Any) -> None:
-        from symloop.tools.schemas import Shape, wrapped
+        from symloop.tools.schemas import TypeSchema, object_with_value
 
         super().__init__("final_answer", idempotent=True)
-        self._bare = Shape(output_type, "output_type")
+        self._output = TypeSchema(output_type, "output_type")
         # A tool's arguments are an object, so a list or a number needs one around it.
-        is_object = self._bare.schema.get("type") == "object"
-        self._arguments = self._bare if is_object else Shape(wrapped(output_type), "output_type")
+        is_object = self._output.schema.get("type") == "object"
+        self._arguments = self._output if is_object else TypeSchema(object_with_value(output_type), "output_type")
 
     @property
     def spec(self) -> ToolSpec:
@@ -39,6 +41,7 @@ class AnswerTool(Tool):
         return "Answer received."
 
     def is_attempted(self, message: Message) -> bool:
+        """Whether a reply is meant as the answer: it calls this tool, or no tool at all."""
         return not message.calls or any(call.name == self.name for call in message.calls)
 
     def is_premature(self, message: Message, results: Sequence[ToolResult]) -> bool:
@@ -54,16 +57,16 @@ class AnswerTool(Tool):
         fenced = re.search(r"^\s*```(?:json)?(.*?)```\s*$", message.text, re.DOTALL | re.MULTILINE)
         if not (text := (fenced[1] if fenced else message.text).strip()):
             raise ToolError("The reply is empty.")
-        return _validated(self._bare, text)
+        return _parse_answer(self._output, text)
 
     def _parse(self, call: ToolCall) -> Any:
-        parsed = _validated(self._arguments, call.arguments_json)
-        return parsed if self._arguments is self._bare else parsed.value
+        parsed = _parse_answer(self._arguments, call.arguments_json)
+        return parsed if self._arguments is self._output else parsed.value
 
 
-def _validated(shape: Shape, text: str) -> Any:
+def _parse_answer(schema: TypeSchema, text: str) -> Any:
     try:
-        return shape.parse(text)
+        return schema.parse(text)
     except ToolError:
         raise
     except Exception as error:  # pydantic lets through whatever a validator raises, except a ValueError.

@@ -6,12 +6,17 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from symloop.errors import ConfigError, ToolError
 from symloop.messages import ToolCall, ToolSpec
 
-Deps = TypeVar("Deps", covariant=True)
+Deps = TypeVar("Deps", covariant=True, default=Any)
+
+ApprovalRule = bool | Callable[[dict[str, Any]], bool]
+"""Whether a call must wait for a person's yes: always, never, or when this function of its arguments says so."""
 
 
 @dataclass(frozen=True)
@@ -26,15 +31,18 @@ class Context(Generic[Deps]):
 
 @dataclass(eq=False)
 class Tool(ABC):
+    """Something that a model can call. Most are made with `@tool`; a subclass gives `spec` and `run`."""
+
     name: str
     sequential: bool = False
     """Run alone: after the calls before it in the turn, and before those after it."""
-    approval: bool | Callable[[dict[str, Any]], bool] = False
-    """Wait for a yes: always, or when this function of the arguments says so."""
+    approval: ApprovalRule = False
     idempotent: bool = False
     """Safe to run again when a crash left its outcome unknown."""
     timeout_s: float | None = None
+    """How long a call may take, in place of the agent's `tool_timeout_s`."""
     cache_control: Mapping[str, str] | None = None
+    """Puts a cache marker on this tool's definition, written as for Anthropic's API."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
@@ -47,7 +55,8 @@ class Tool(ABC):
 
     @property
     @abstractmethod
-    def spec(self) -> ToolSpec: ...
+    def spec(self) -> ToolSpec:
+        """The name, description and schema that the model is given."""
 
     @abstractmethod
     async def run(self, call: ToolCall, context: Context[Any]) -> object:
@@ -58,11 +67,12 @@ class Tool(ABC):
         return call.arguments
 
     def needs_approval(self, call: ToolCall) -> bool:
+        """Whether this call must wait for a person's yes."""
         if not callable(self.approval):
             return self.approval
         try:
             return bool(self.approval(self.arguments_of(call)))
-        except Exception:  # When in doubt, ask.
+        except Exception:  # A rule that fails must not let the call through.
             return True
 
 

@@ -11,39 +11,51 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Protocol, Self, TypedDict, Unpack, overload
+
+from typing_extensions import ParamSpec, TypeVar
 
 from symloop.errors import ConfigError
 from symloop.messages import ToolCall, ToolSpec
-from symloop.tools.base import Context, Tool
+from symloop.tools.base import ApprovalRule, Context, Tool
 
 if TYPE_CHECKING:
     from symloop.tools.schemas import Signature
 
-Function = Callable[..., Any]
+Parameters = ParamSpec("Parameters", default=...)
+Returned = TypeVar("Returned", covariant=True, default=Any)
+AfterSelf = ParamSpec("AfterSelf", default=...)
+Instance = TypeVar("Instance", default=Any)
 
 
 class ToolSettings(TypedDict, total=False):
+    """The keywords of `tool`. `name` and `description` replace the function's own, and `Tool` explains the rest."""
+
     name: str
     description: str
     sequential: bool
-    approval: bool | Callable[[dict[str, Any]], bool]
+    approval: ApprovalRule
     idempotent: bool
     timeout_s: float
     cache_control: Mapping[str, str]
 
 
-class FunctionTool(Tool):
-    """A function as a tool. It can still be called directly."""
+class FunctionTool(Tool, Generic[Parameters, Returned]):
+    """A function as a tool. It can still be called directly, with the same signature."""
 
     def __init__(
-        self, function: Function, *, name: str | None = None, description: str | None = None, **settings: Any
+        self,
+        function: Callable[Parameters, Returned],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        **settings: Any,
     ) -> None:
         inner = function.func if isinstance(function, functools.partial) else function
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError(f"{function!r} yields, but a tool must return its result.")
         super().__init__(name or str(getattr(inner, "__name__", type(inner).__name__)), **settings)
-        self.function = function
+        self.function: Callable[..., Any] = function
         self.description = description
         self._is_method = False
         self._unbound = self
@@ -51,19 +63,28 @@ class FunctionTool(Tool):
     def __set_name__(self, owner: type, name: str) -> None:
         self._is_method = inspect.isfunction(self.function) and "self" in inspect.signature(self.function).parameters
 
-    def __get__(self, instance: object, owner: type | None = None) -> Self:
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: FunctionTool[Concatenate[Instance, AfterSelf], Returned], instance: Instance, owner: type | None = None
+    ) -> FunctionTool[AfterSelf, Returned]: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None or not self._is_method:
             return self
         return self.with_function(MethodType(self._unbound.function, instance))
 
-    def with_function(self, function: Function) -> Self:
+    def with_function(self, function: Callable[..., Any]) -> Self:
         """This tool, described as before, with another function behind it."""
         other = copy.copy(self)
         other.function = function
         return other
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned:
+        returned: Returned = self.function(*args, **kwargs)
+        return returned
 
     @functools.cached_property
     def _signature(self) -> Signature:
@@ -75,10 +96,10 @@ class FunctionTool(Tool):
 
     @property
     def spec(self) -> ToolSpec:
-        return ToolSpec(self.name, self.description or self._signature.description, self._signature.shape.schema)
+        return ToolSpec(self.name, self.description or self._signature.description, self._signature.arguments.schema)
 
     def arguments_of(self, call: ToolCall) -> dict[str, Any]:
-        parsed = self._signature.shape.parse(call.arguments_json)
+        parsed = self._signature.arguments.parse(call.arguments_json)
         return {name: getattr(parsed, field) for field, name in self._signature.parameters.items()}
 
     async def run(self, call: ToolCall, context: Context[Any]) -> object:
@@ -87,23 +108,29 @@ class FunctionTool(Tool):
             arguments[self._signature.context_parameter] = context
         if inspect.iscoroutinefunction(self.function):
             return await self.function(**arguments)
-        value = await _in_thread(functools.partial(self.function, **arguments))
+        value = await _run_in_own_thread(functools.partial(self.function, **arguments))
         return await value if inspect.isawaitable(value) else value
 
 
+class _ToolDecorator(Protocol):
+    def __call__(self, function: Callable[Parameters, Returned], /) -> FunctionTool[Parameters, Returned]: ...
+
+
 @overload
-def tool(function: Function, /, **settings: Unpack[ToolSettings]) -> FunctionTool: ...
+def tool(
+    function: Callable[Parameters, Returned], /, **settings: Unpack[ToolSettings]
+) -> FunctionTool[Parameters, Returned]: ...
 @overload
-def tool(**settings: Unpack[ToolSettings]) -> Callable[[Function], FunctionTool]: ...
-def tool(function: Function | None = None, /, **settings: Any) -> Any:
+def tool(**settings: Unpack[ToolSettings]) -> _ToolDecorator: ...
+def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     """Make a function or method a tool. Its signature gives the schema, and its docstring the descriptions."""
     if function is None:
         return functools.partial(tool, **settings)
     return FunctionTool(function, **settings)
 
 
-async def _in_thread(work: Callable[[], object]) -> object:
-    """Not a pool: a tool that hangs must neither starve other calls nor keep the process alive."""
+async def _run_in_own_thread(work: Callable[[], object]) -> object:
+    """Run `work` in a new thread. In a pool, a tool that hangs would starve other calls and keep the process alive."""
     done: Future[object] = Future()
 
     def target() -> None:

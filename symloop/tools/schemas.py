@@ -19,20 +19,20 @@ from symloop.tools.base import Context
 MAX_PROBLEMS_SHOWN = 10
 
 
-class _Untitled(GenerateJsonSchema):
+class _SchemaWithoutTitles(GenerateJsonSchema):
     """Titles repeat the names, and are paid for on every request."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
 
-class Shape:
+class TypeSchema:
     """A Python type, as a schema for the model and a parser of what the model writes."""
 
     def __init__(self, annotation: Any, owner: str) -> None:
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-            self.schema = self._adapter.json_schema(schema_generator=_Untitled)
+            self.schema = self._adapter.json_schema(schema_generator=_SchemaWithoutTitles)
         except PydanticUserError as error:
             raise ConfigError(f"{owner} has a type that JSON cannot describe: {error.message}") from error
         if "$ref" in self.schema:  # A recursive type; providers want an object at the top.
@@ -40,6 +40,7 @@ class Shape:
         self.schema.pop("title", None)
 
     def parse(self, text: str) -> Any:
+        """The value in a JSON text. Raises `ToolError` with what the model should correct."""
         try:
             return self._adapter.validate_json(text.strip() or "{}")
         except ValidationError as error:
@@ -50,22 +51,25 @@ class Shape:
             raise ToolError(f"Invalid arguments. {'; '.join(problems)}") from None
 
 
-def wrapped(annotation: Any) -> Any:
+def object_with_value(annotation: Any) -> Any:
     """An object whose one field, `value`, has the type."""
     return create_model("Answer", value=(annotation, ...))
 
 
 @dataclass(frozen=True)
 class Signature:
+    """What a function's parameters and docstring say about it as a tool."""
+
     description: str
-    shape: Shape
+    arguments: TypeSchema
     parameters: dict[str, str]
-    """Field names of the shape, to the names of the function's parameters."""
+    """The field names of `arguments`, mapped to the names of the function's parameters."""
     context_parameter: str | None
 
 
 def read_signature(function: Callable[..., Any], name: str, *, is_method: bool) -> Signature:
-    described = _described(function)
+    """Describe a function as a tool. Raises `ConfigError` for a parameter that a model cannot fill."""
+    described = _underlying_function(function)
     try:
         hints = typing.get_type_hints(described, include_extras=True)
     except NameError as error:
@@ -97,16 +101,21 @@ def read_signature(function: Callable[..., Any], name: str, *, is_method: bool) 
             f"Tool {name!r} has a parameter that JSON cannot describe. Pass such objects as deps, and take a "
             f"Context parameter. {error.message}"
         ) from error
-    return Signature((docstring.description or "").strip(), Shape(model, f"Tool {name!r}"), names, context_parameter)
+    return Signature(
+        description=(docstring.description or "").strip(),
+        arguments=TypeSchema(model, f"Tool {name!r}"),
+        parameters=names,
+        context_parameter=context_parameter,
+    )
 
 
 def _mentions_context(hint: object) -> bool:
-    """Also inside `| None` or `Annotated`. In the schema, it would let the model name the user."""
+    """Look inside `| None` and `Annotated` too: a `Context` left in the schema would let the model choose the user."""
     return (typing.get_origin(hint) or hint) is Context or any(map(_mentions_context, typing.get_args(hint)))
 
 
-def _described(function: Callable[..., Any]) -> Any:
+def _underlying_function(function: Callable[..., Any]) -> Any:
     """The function that carries a callable's annotations and docstring."""
     if isinstance(function, functools.partial):
-        return _described(function.func)
+        return _underlying_function(function.func)
     return function if inspect.isroutine(function) else type(function).__call__

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from symloop import ConfigError, Media, Outcome, ToolError
-from symloop.mcp import MCP, link
+from symloop.mcp import MCP, client
 from symloop.mcp.translate import name_for
 from symloop.messages import ToolCall
 from symloop.simulator import Call, Reply
@@ -230,11 +230,11 @@ async def test_an_older_server_may_restart_between_calls_and_announce_new_tools(
     assert await echoes(sim, toolset) == "hello"
     if not own.is_http:
         os.kill(int(own.noted("pids")[0]), signal.SIGKILL)
-        await until(lambda: not toolset._link._connection.is_usable)
+        await until(lambda: not toolset._client._connection.is_usable)
     await own.up()
     assert await echoes(sim, toolset) == "hello"
     await results(sim, toolset, Call("grow"))
-    await until(lambda: toolset._link._connection.tools_changed)
+    await until(lambda: toolset._client._connection.tools_changed)
     assert "grown" in [spec.name for spec in await toolset.discover()]
     # Over HTTP the client tries to resume the answer. That it cannot connect does not mean that nothing ran.
     (crashed,) = await results(sim, toolset, Call("crash", {"after_s": 0.1}))
@@ -242,7 +242,7 @@ async def test_an_older_server_may_restart_between_calls_and_announce_new_tools(
 
 
 async def test_a_late_server_holds_up_one_run_and_joins_when_it_can(sim, own, sqlite, monkeypatch):
-    monkeypatch.setattr(link, "BRIEF_WAIT_S", 0.01)
+    monkeypatch.setattr(client, "BRIEF_WAIT_S", 0.01)
     monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
     await echoes(sim, own.toolset(), store=sqlite)
     (own.folder / "late").touch()

@@ -1,4 +1,4 @@
-"""A server across its drops: one connection at a time, and one listing that all runs share."""
+"""A client that outlasts its connections, with one list of tools that all runs share."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from symloop.mcp.connection import Connection, reason_for
+from symloop.mcp.connection import Connection, describe_without_secrets
 from symloop.mcp.transports import NotSent, Transport
 
 if TYPE_CHECKING:
@@ -32,7 +32,9 @@ class _Listing(NamedTuple):
     wait_until: float
 
 
-class Link:
+class ReconnectingClient:
+    """Keeps one connection to a server at a time, and opens another when it drops."""
+
     def __init__(self, transport: Transport, timeout_s: float) -> None:
         self._transport, self._timeout_s = transport, timeout_s
         self._lock = threading.RLock()
@@ -53,6 +55,7 @@ class Link:
         return self._tools
 
     async def request(self, request: Callable[[Client], Awaitable[T]]) -> T:
+        """Make a request. It is sent again only if it is known not to have reached the server."""
         used_before, connection = self._connection, self._connect()
         try:
             return await asyncio.wrap_future(connection.submit(request))
@@ -63,10 +66,12 @@ class Link:
         return await asyncio.wrap_future(self._connect().submit(request))
 
     def end(self) -> None:
+        """Begin to disconnect, without waiting."""
         if self._connection:
             self._connection.end()
 
     def close(self) -> None:
+        """Disconnect, and wait until a child process has stopped."""
         if self._connection:
             self._connection.close()
 
@@ -83,8 +88,10 @@ class Link:
                 connection, ended = self._connect(), Future[None]()
                 connection.tools_changed = False
                 wait_s = self._timeout_s if self._tools is None and not self._is_slow else BRIEF_WAIT_S
-                self._listing = _Listing(ended, connection, now, now + min(wait_s, self._timeout_s))
-                connection.submit(self._list).add_done_callback(lambda listed: self._note(listed, ended))
+                self._listing = _Listing(
+                    ended, connection, started_at=now, wait_until=now + min(wait_s, self._timeout_s)
+                )
+                connection.submit(self._list).add_done_callback(lambda listed: self._record_listing(listed, ended))
             return self._listing
 
     def _is_outdated(self, listing: _Listing, now: float) -> bool:
@@ -104,11 +111,11 @@ class Link:
                     return tools
         raise NotSent(f"its list of tools has more than {MAX_PAGES} pages")
 
-    def _note(self, listed: Future[list[Tool]], ended: Future[None]) -> None:
+    def _record_listing(self, listed: Future[list[Tool]], ended: Future[None]) -> None:
         try:
             self._tools, self._failure = listed.result(), None
         except Exception as error:
-            self._failure = reason_for(error)
+            self._failure = describe_without_secrets(error)
             if self._tools is not None:  # Otherwise the run is told, and logs it.
                 logging.getLogger("symloop").warning("MCP server %r: %s", self._transport.label, self._failure)
         ended.set_result(None)
