@@ -38,7 +38,7 @@ def serve(
     """Serve agents over HTTP, to Anthropic and OpenAI clients."""
     _require_extra()
     from symloop.server import Credentials, IdentityProvider, create_app, process
-    from symloop.server.demo import DEMO_USER, demo_agent, hold_conversations
+    from symloop.server.demo import DEMO_USER, demo_agent, seed_conversations
 
     if demo and agents:
         raise ConfigError("--demo serves its own agent. Leave out either --demo or the agents.")
@@ -52,7 +52,7 @@ def serve(
 
     async def announce(url: str) -> None:
         if demo:
-            await hold_conversations(app.state.service)
+            await seed_conversations(app.state.service)
         say(f"Serving {', '.join(app.state.service.agents.by_name)} at {url}", "bold")
         if demo:
             note("The model and its bill are simulated.")

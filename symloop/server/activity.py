@@ -17,7 +17,7 @@ from symloop.cache import Miss
 from symloop.clock import Clock
 from symloop.errors import StoreError
 from symloop.models import Model, find_model
-from symloop.server.ask import usd_text
+from symloop.server.client_request import usd_text
 from symloop.store import Store
 
 SAVE_EVERY_S = 5
@@ -28,6 +28,8 @@ _MISS = "miss:"
 
 
 class Activity:
+    """The hourly totals behind the admin's charts."""
+
     def __init__(self, store: Store, clock: Clock, models: Iterable[Model]) -> None:
         self._store, self._clock = store, clock
         self._models = {model.name: model for model in models}  # They may have prices of their own.
@@ -35,6 +37,7 @@ class Activity:
         self._unsaved: defaultdict[int, Counter[str]] = defaultdict(Counter)
 
     def add_call(self, call: events.CallFinished) -> None:
+        """Count a model call's cost, and what caching saved on it."""
         name, counts = f"{call.provider}:{call.model}", {"calls": 1}
         if call.usage and call.charged.pico:
             counts["cost"] = call.charged.pico
@@ -44,6 +47,7 @@ class Activity:
         self._add(self._hour(), counts)
 
     def add_miss(self, miss: Miss) -> None:
+        """Count a cache miss under its cause."""
         self._add(self._hour(), {_MISS + miss.cause.value: 1})
 
     async def series(self, by: Span) -> list[dict[str, Any]]:
@@ -68,6 +72,7 @@ class Activity:
 
     @asynccontextmanager
     async def saving(self) -> AsyncIterator[None]:
+        """Save in the background while the block runs, and once more at its end."""
         stop = asyncio.Event()
 
         async def save_until_stopped() -> None:
@@ -85,6 +90,7 @@ class Activity:
             await self.save()
 
     async def save(self) -> None:
+        """Add the unsaved counts to the store. If that fails, they are kept for the next try."""
         with self._lock:
             unsaved, self._unsaved = self._unsaved, defaultdict(Counter)
         for hour, counts in unsaved.items():

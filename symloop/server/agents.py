@@ -12,7 +12,7 @@ from symloop.agent import Agent
 from symloop.config.settings import Subscriber
 from symloop.errors import ConfigError
 from symloop.messages import json_bytes, to_json
-from symloop.server.ask import Ask
+from symloop.server.client_request import ClientRequest
 from symloop.server.problems import Problem
 from symloop.store import Store
 from symloop.tools import ClientTool
@@ -26,7 +26,9 @@ class _Copy(NamedTuple):
     size: int
 
 
-class Agents:
+class ServedAgents:
+    """The agents of a server, each set to use the server's store."""
+
     def __init__(self, agents: Sequence[Agent], store: Store, subscriber: Subscriber) -> None:
         self.by_name: dict[str, Agent] = {}
         for agent in agents:
@@ -34,49 +36,53 @@ class Agents:
             name = served.compiled.settings.name
             if self.by_name.setdefault(name, served) is not served:
                 raise ConfigError(f'Two agents are named {name!r}. Give one another with name="...".')
-        # Each copy encodes its tools and instructions once.
+        # Copies are reused, so that each encodes its tools and instructions only once.
         self._copies: LRUCache[bytes, _Copy] = LRUCache(MAX_COPIES_BYTES, lambda copy: copy.size)
 
-    def named(self, name: str) -> Agent:
+    def get(self, name: str) -> Agent:
+        """The agent with this name, or a 404."""
         if name not in self.by_name:
             raise Problem(404, f"model: No agent is named {name!r:.100}. This server has {', '.join(self.by_name)}.")
         return self.by_name[name]
 
-    def for_ask(self, ask: Ask, tenant: str | None) -> Agent:
-        agent = self.named(ask.agent)
-        _check_tools(agent, ask)
-        limit = min(agent.max_output_tokens, ask.max_output_tokens or agent.max_output_tokens)
-        tools = [(tool.name, tool.description, tool.schema) for tool in ask.tools]
-        described = json_bytes([ask.agent, tenant, limit, ask.system, tools])
+    def for_request(self, request: ClientRequest, tenant: str | None) -> Agent:
+        """A copy of the requested agent with the client's system text, tools and output limit."""
+        agent = self.get(request.agent)
+        _check_tools(agent, request)
+        limit = min(agent.max_output_tokens, request.max_output_tokens or agent.max_output_tokens)
+        tools = [(tool.name, tool.description, tool.schema) for tool in request.tools]
+        described = json_bytes([request.agent, tenant, limit, request.system, tools])
         key = hashlib.sha256(described).digest()
         if key not in self._copies:
             size = len(described) + _COPY_OVERHEAD_BYTES
-            self._copies[key] = _Copy(_copy(agent, ask, tenant, limit), min(size, MAX_COPIES_BYTES))
+            self._copies[key] = _Copy(_copy(agent, request, tenant, limit), min(size, MAX_COPIES_BYTES))
         return self._copies[key].agent
 
 
-def _check_tools(agent: Agent, ask: Ask) -> None:
-    called = {call.name for message in ask.history for call in message.calls}
-    if not (ask.tools or called):
+def _check_tools(agent: Agent, request: ClientRequest) -> None:
+    called = {call.name for message in request.history for call in message.calls}
+    if not (request.tools or called):
         return
     own = [tool for tool in agent.compiled.tools if tool is not agent.compiled.answer]
     if not (own or agent.tools):
         return
-    if ask.tools:
-        raise Problem(400, f"tools: {ask.agent} has tools of its own, and takes none from a client. Leave them out.")
+    if request.tools:
+        raise Problem(
+            400, f"tools: {request.agent} has tools of its own, and takes none from a client. Leave them out."
+        )
     # The model trusts what its tools returned, so a client must not write that for it.
     if called - {tool.name for tool in own if isinstance(tool, ClientTool)}:
-        raise Problem(400, f"messages: {ask.agent} runs its tools on the server. Leave out tool calls and results.")
+        raise Problem(400, f"messages: {request.agent} runs its tools on the server. Leave out tool calls and results.")
 
 
-def _copy(agent: Agent, ask: Ask, tenant: str | None, max_output_tokens: int) -> Agent:
+def _copy(agent: Agent, request: ClientRequest, tenant: str | None, max_output_tokens: int) -> Agent:
     compiled, own = agent.compiled, agent.instructions
     copy = agent.replace(
         model=compiled.providers,
-        instructions=[*([own] if isinstance(own, str) else own or ()), *ask.system],
-        tools=[*agent.tools, *map(ClientTool, ask.tools)],
+        instructions=[*([own] if isinstance(own, str) else own or ()), *request.system],
+        tools=[*agent.tools, *map(ClientTool, request.tools)],
         max_output_tokens=max_output_tokens,
         cache_namespace=agent.cache_namespace if tenant is None else to_json([agent.cache_namespace, tenant]),
     )
-    _ = copy.compiled  # Mistakes show now, and are not kept.
+    _ = copy.compiled  # Compiling raises for bad settings, before the copy can be cached.
     return copy

@@ -15,7 +15,7 @@ from symloop.errors import ConfigError, SymloopError
 from symloop.server.credentials import Credentials
 from symloop.server.problems import Problem, as_problem, invalid_fields
 from symloop.server.protocols import ChatCompletions, Messages
-from symloop.server.relay import json_response
+from symloop.server.responses import json_response
 from symloop.server.routes import ROUTERS
 from symloop.server.service import Service
 from symloop.store import Store, open_store
@@ -23,12 +23,12 @@ from symloop.store import Store, open_store
 MAX_PROMPT_BYTES = 32 * 2**20
 MAX_OTHER_BYTES = 2**20
 
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self'; "
     b"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
 )
 _HEADERS = [
-    (b"content-security-policy", _POLICY),
+    (b"content-security-policy", _CONTENT_SECURITY_POLICY),
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"no-referrer"),
     (b"cache-control", b"no-store"),
@@ -46,7 +46,7 @@ def create_app(agents: Sequence[Agent], store: str | Store, credentials: Credent
         app.include_router(router)
     for kind in (Problem, SymloopError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _error_response)
-    app.add_middleware(_Guard)
+    app.add_middleware(_HeadersAndBodyLimit)
     return app
 
 
@@ -62,11 +62,11 @@ async def _error_response(request: Request, error: Exception) -> Response:
             problem = as_problem(error)
     is_anthropic = "/v1/messages" in request.scope["path"] or "anthropic-version" in request.headers
     return json_response(
-        (Messages if is_anthropic else ChatCompletions).error(problem), problem.status, problem.headers
+        (Messages if is_anthropic else ChatCompletions).error_body(problem), problem.status, problem.headers
     )
 
 
-class _Guard:
+class _HeadersAndBodyLimit:
     """Adds the headers and limits the body. Starlette's own limit answers in plain text, in neither protocol."""
 
     def __init__(self, app: ASGIApp) -> None:

@@ -29,18 +29,21 @@ TOKEN_SECRET_VARIABLE = "SYMLOOP_TOKEN_SECRET"
 MIN_SECRET_CHARS = 32
 OUR_NAME = "symloop"
 
-# Never HMAC: a published key would then be a secret that everyone knows.
+# HMAC is left out: with it, anyone could sign a token using the provider's public key as the secret.
 _PUBLIC_KEY_ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 _REQUIRED_CLAIMS = ["exp", "iss", "aud", "sub"]
 
 
 class User(NamedTuple):
+    """The person behind a valid token."""
+
     id: str
     """`subject`, or `tenant/subject`. This is the library's `user`."""
     tenant: str | None
 
     @classmethod
     def of(cls, subject: object, tenant: object = None) -> User:
+        """The user that a token's subject and tenant claims name."""
         names = [subject] if tenant is None else [tenant, subject]
         # Escaped, so that no subject can pose as a tenant's user.
         parts = [str(name).replace("%", "%25").replace("/", "%2F") for name in names]
@@ -52,6 +55,8 @@ class User(NamedTuple):
 
 
 class IdentityProvider(NamedTuple):
+    """An OpenID Connect provider: where its public keys are, and what its tokens must say."""
+
     jwks_url: str
     issuer: str
     audience: str
@@ -59,7 +64,10 @@ class IdentityProvider(NamedTuple):
 
 
 class Credentials:
-    """With an identity provider only its tokens count. Without one, only those of `issue_token` do."""
+    """Checks the admin key and users' tokens.
+
+    With an identity provider, only its tokens are accepted. Without one, only those of `issue_token` are.
+    """
 
     def __init__(self, provider: IdentityProvider | None = None) -> None:
         self._admin_key = _secret(ADMIN_KEY_VARIABLE, "admin-key").encode()
@@ -68,13 +76,16 @@ class Credentials:
         )
         self._provider = provider or IdentityProvider("", OUR_NAME, OUR_NAME)
         self._keys = _key_client(provider) if provider else _token_key()
-        # Checking a signature takes longer than the rest of a request. A withdrawn key lasts only this much longer.
+        # Checking a signature takes longer than the rest of a request, so the result is cached. Tokens signed with a
+        # key that the provider has withdrawn therefore work for up to a minute more.
         self._verified: TTLCache[str, tuple[User, float]] = TTLCache(maxsize=4096, ttl=60)
 
     def is_admin(self, key: str) -> bool:
+        """Whether this is the admin key."""
         return hmac.compare_digest(key.encode("latin-1"), self._admin_key)  # The bytes that were in the header.
 
     async def user(self, token: str) -> User:
+        """The user whom the token names, or a 401 that says what is wrong with it."""
         user, expires_at = self._verified.get(token, (None, 0))
         if user is None or expires_at <= time.time():
             try:
@@ -104,6 +115,7 @@ class Credentials:
 
 
 def issue_token(subject: str, *, tenant: str | None = None, days: float = 30) -> str:
+    """Sign a token for a user, with the secret that the servers of this installation share."""
     User.of(subject, tenant)
     claims = {"iss": OUR_NAME, "aud": OUR_NAME, "sub": subject, "exp": int(time.time() + days * 86400)}
     return jwt.encode(claims | ({} if tenant is None else {"tenant": tenant}), _token_key(), "HS256")

@@ -6,7 +6,7 @@ from symloop.agent import Agent
 from symloop.demo import MODEL_ID, Reader
 from symloop.messages import Text
 from symloop.providers import Anthropic
-from symloop.server.ask import Ask, Turn
+from symloop.server.client_request import ClientRequest, NewInput
 from symloop.server.credentials import User
 from symloop.server.service import Service
 from symloop.simulator import Call, Request, Simulator
@@ -22,15 +22,17 @@ _CONVERSATIONS = {
 
 
 def demo_agent() -> Agent:
+    """An agent that reads symloop's own source, played by the simulator."""
     simulator = Simulator(_play, keep_requests=False)
     return Reader(name=_NAME, model=Anthropic(MODEL_ID, simulator.anthropic()))
 
 
-async def hold_conversations(service: Service) -> None:
-    """So that the page has something to show."""
+async def seed_conversations(service: Service) -> None:
+    """Run a few conversations, so that the page has something to show."""
     for session_id, questions in _CONVERSATIONS.items():
         for question in questions:
-            await service.start(User.of(DEMO_USER), session_id, Ask(_NAME, turn=Turn(blocks=[Text(question)])), None)
+            request = ClientRequest(agent=_NAME, new_input=NewInput(blocks=[Text(question)]))
+            await service.start(request, user=User.of(DEMO_USER), session_id=session_id)
 
 
 def _play(request: Request) -> Call | str:

@@ -1,4 +1,4 @@
-"""Comparing the history that a client sends with one that we hold.
+"""Comparing the history that a client sends with the one that the server has.
 
 A client has seen less than the model: no thinking, none of the server's tool calls, and none of the library's notes.
 It may also have joined or trimmed the assistant's text, so that is compared without its white space.
@@ -12,13 +12,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from symloop.messages import Media, Message, Text, ToolResult, json_bytes, to_json
-from symloop.server.ask import Turn
+from symloop.server.client_request import NewInput
 from symloop.server.problems import Problem
 from symloop.session import Record
 from symloop.tools import with_capped_text
 
 
-class Digest:
+class ConversationDigest:
     """Identifies a conversation as far as its client has seen it."""
 
     def __init__(self, *scope: object) -> None:
@@ -29,7 +29,7 @@ class Digest:
         for message in messages:
             if message.role == "assistant":
                 calls = [(call.id, call.name, call.arguments) for call in message.calls]
-                self._hash.update(json_bytes({"said": _squeezed(message.text), "calls": calls}))
+                self._hash.update(json_bytes({"said": _without_whitespace(message.text), "calls": calls}))
             else:
                 self._hash.update(b"".join([json_bytes(_described(block)) for block in message.blocks]))
         return self._hash.digest()
@@ -53,7 +53,8 @@ class Exchange:
     is_finished: bool = False
 
 
-def exchanges(messages: Iterable[Message], answer_tool: str | None = None) -> list[Exchange]:
+def split_exchanges(messages: Iterable[Message], answer_tool: str | None = None) -> list[Exchange]:
+    """Group messages by the user's prompts. A call of `answer_tool` finishes an exchange, as plain text does."""
     found: list[Exchange] = []
     for message in messages:
         if message.role == "assistant" and found:
@@ -64,27 +65,32 @@ def exchanges(messages: Iterable[Message], answer_tool: str | None = None) -> li
     return found
 
 
-def unseen(stored: Sequence[Message], history: Sequence[Message], turn: Turn, answer_tool: str | None) -> Turn:
-    """The part of `turn` that the session lacks. It is empty when a client repeats a request that did not finish."""
-    ours = exchanges(stored, answer_tool)
+def missing_input(
+    stored: Sequence[Message], history: Sequence[Message], new_input: NewInput, answer_tool: str | None
+) -> NewInput:
+    """The part of `new_input` that the session lacks, or a 409 if the client's history is not the session's.
+
+    It is empty when a client repeats a request that did not finish.
+    """
+    ours = split_exchanges(stored, answer_tool)
     sent = deque[Text | Media | str]()
-    for exchange in exchanges(history):
-        sent += [*exchange.prompt, _squeezed("".join(exchange.said))]
-    sent += turn.blocks
+    for exchange in split_exchanges(history):
+        sent += [*exchange.prompt, _without_whitespace("".join(exchange.said))]
+    sent += new_input.blocks
     if not history:
         ours = [exchange for exchange in ours[-1:] if not exchange.is_finished]
     is_repeat = False
     for exchange in ours:
-        is_repeat = _take(sent, exchange, is_typed=answer_tool is not None)
-    if len(sent) > len(turn.blocks) or not _has_tool_traffic(stored, history):
+        is_repeat = _remove_exchange(sent, exchange, is_typed=answer_tool is not None)
+    if len(sent) > len(new_input.blocks) or not _has_tool_traffic(stored, history):
         raise _diverged()
-    blocks = list(turn.blocks)[len(turn.blocks) - len(sent) :] if sent or is_repeat else turn.blocks
-    # Only results that nothing follows can be a repeat: some servers use a call's id again.
+    blocks = list(new_input.blocks)[len(new_input.blocks) - len(sent) :] if sent or is_repeat else new_input.blocks
+    # Some providers reuse call ids, so a result counts as a repeat only if it is at the very end of the session.
     saved = {result.call_id for result in _last_results(stored)}
-    return Turn([result for result in turn.results if result.call_id not in saved], blocks)
+    return NewInput([result for result in new_input.results if result.call_id not in saved], blocks)
 
 
-def _take(sent: deque[Text | Media | str], exchange: Exchange, *, is_typed: bool) -> bool:
+def _remove_exchange(sent: deque[Text | Media | str], exchange: Exchange, *, is_typed: bool) -> bool:
     """Remove an exchange from the front of what was sent. A client may have dropped one that never finished."""
     if len(sent) < len(exchange.prompt) or any(a != b for a, b in zip(sent, exchange.prompt, strict=False)):
         if exchange.is_finished:
@@ -94,7 +100,7 @@ def _take(sent: deque[Text | Media | str], exchange: Exchange, *, is_typed: bool
         sent.popleft()
     said = sent.popleft() if sent and isinstance(sent[0], str) else None
     # After a retry or an approval the client has only the end of what was said.
-    agrees = isinstance(said, str) and (is_typed or _squeezed("".join(exchange.said)).endswith(said))
+    agrees = isinstance(said, str) and (is_typed or _without_whitespace("".join(exchange.said)).endswith(said))
     if exchange.is_finished and not agrees:
         raise _diverged()
     return True
@@ -127,7 +133,7 @@ def _diverged() -> Problem:
     )
 
 
-def _squeezed(text: str) -> str:
+def _without_whitespace(text: str) -> str:
     return "".join(text.split())
 
 

@@ -17,11 +17,13 @@ _TOKENS = {
     "cache_read_tokens": "Prompt tokens read from the cache.",
     "cache_write_tokens": "Prompt tokens written to the cache.",
 }
-# A miss names no model, but follows its call in the same task.
+# A CacheMissed event has no model. It comes right after its call's event, in the same task, so we use that one's.
 _last_call: ContextVar[tuple[str, str]] = ContextVar("symloop_last_call")
 
 
 class Metrics:
+    """Counts the events of every run that the server makes."""
+
     def __init__(self, activity: Activity) -> None:
         self._activity = activity
         self._registry = registry = CollectorRegistry()
@@ -39,6 +41,7 @@ class Metrics:
         )
 
     def observe(self, event: events.Event) -> None:
+        """Count one event, here and in the hourly activity."""
         match event:
             case events.CallFinished():
                 self._count(event)
@@ -51,6 +54,7 @@ class Metrics:
                 self._activity.add_miss(event.miss)
 
     def exposition(self) -> bytes:
+        """The counters in Prometheus's text format."""
         return generate_latest(self._registry)
 
     def _count(self, call: events.CallFinished) -> None:

@@ -16,6 +16,8 @@ Shape = TypeVar("Shape", bound=BaseModel)
 
 
 class Problem(Exception):
+    """An error response: its HTTP status, its message, and whether the client should try again."""
+
     def __init__(self, status: int, message: str, *, retry: bool = False, retry_after_s: float | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -24,6 +26,7 @@ class Problem(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
+        """The response headers that go with the error."""
         headers = {"x-should-retry": "true" if self.retry else "false"}  # Both SDKs obey this.
         if self.retry and self.retry_after_s is not None:
             headers["retry-after"] = str(math.ceil(self.retry_after_s))
@@ -33,6 +36,7 @@ class Problem(Exception):
 
 
 def as_problem(error: Exception) -> Problem:
+    """The response for any exception. Details that a client must not see go to the log."""
     match error:
         case Problem():
             return error
@@ -52,8 +56,8 @@ def as_problem(error: Exception) -> Problem:
     return Problem(500, "The server failed. Its log says why.")
 
 
-def parsed(shape: type[Shape], body: bytes) -> Shape:
-    """Routes read their bodies with this, since FastAPI would read one before it asks who is calling."""
+def parse_body(shape: type[Shape], body: bytes) -> Shape:
+    """Validate a JSON body. Routes call this themselves, since FastAPI would read a body before authenticating."""
     try:
         return shape.model_validate_json(body)
     except ValidationError as error:
@@ -67,7 +71,7 @@ def invalid_fields(errors: Iterable[Mapping[str, Any]]) -> Problem:
 
 
 def _from_provider(error: ProviderError) -> Problem:
-    # Only the label: the provider's own words may concern our key or our account.
+    # The client gets only the kind of error, since the provider's message may mention our key or our account.
     if error.blames_request:
         guess = "It may be too long, or hold a tool schema or a file that the model cannot take."
         return Problem(400, f"The model's provider rejected the request ({error.kind}). {guess}")

@@ -14,7 +14,7 @@ from symloop.errors import ConfigError
 from symloop.server.service import Service
 
 _BACKLOG = 2048
-_GOODBYE_S = 3
+_LAST_RESPONSES_S = 3
 
 
 class _Server(uvicorn.Server):
@@ -27,19 +27,20 @@ class _Server(uvicorn.Server):
             server_header=False,
             backlog=_BACKLOG,
             timeout_keep_alive=75,  # Longer than clients and load balancers keep an idle connection.
-            timeout_graceful_shutdown=drain_s + _GOODBYE_S,
+            timeout_graceful_shutdown=drain_s + _LAST_RESPONSES_S,
         )
         super().__init__(config)
         self.service: Service = app.state.service
         self._drain_s = drain_s
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # Were uvicorn to stop them, their clients would get a bare 500 and repeat runs whose tools have run.
+        # We cancel late runs before uvicorn does. Its bare 500 would make clients retry, and run tools a second time.
         asyncio.get_running_loop().call_later(self._drain_s, self.service.stop_runs)
         await super().shutdown(sockets)
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Open the listening socket, or say why that is not possible."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
@@ -55,7 +56,7 @@ async def serve(
 ) -> None:
     """Serve until SIGTERM or SIGINT. Runs that outlast `drain_s` are then cancelled."""
     server = _Server(app, drain_s)
-    # Uvicorn raises the signal again when it is done, which would end the process before the holds.
+    # Uvicorn raises the signal again when it is done, which would kill the process before its holds are settled.
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, server.handle_exit)
     host, port = listener.getsockname()[:2]

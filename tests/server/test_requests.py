@@ -104,7 +104,7 @@ async def test_a_retried_call_leaves_none_of_its_text_in_a_whole_reply(sim):
 
 
 async def test_a_stream_says_that_it_is_alive_while_a_tool_runs(site, sim, tmp_path, monkeypatch):
-    monkeypatch.setattr("symloop.server.relay.HEARTBEAT_S", 0)
+    monkeypatch.setattr("symloop.server.responses.HEARTBEAT_S", 0)
     sim.script = [Call("wait_for", {"path": str(tmp_path)}), "Done."]
     assert ": waiting\n\n" in (await site.ask("Wait", model="shop", stream=True)).text
 

@@ -147,7 +147,7 @@ async def test_an_approval_is_decided_once(site, sim, session, decision, result)
 
 
 async def test_only_a_users_latest_sessions_are_kept_warm(sim, monkeypatch):
-    monkeypatch.setattr("symloop.server.named.MAX_HELD_PER_USER", 2)
+    monkeypatch.setattr("symloop.server.stored_sessions.MAX_KEPT_OPEN_PER_USER", 2)
     async with in_process(sim, on(sim, Shop, cache=CachePolicy("ladder", keep_alive=True))) as site:
         for name in ("a", "b", "a", "c"):
             await site.ask(name, model="shop", session=name)

@@ -15,8 +15,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from symloop.cache import CachePolicy
 from symloop.messages import Media, Message, Text, ToolSpec, json_bytes
 from symloop.results import Outcome
-from symloop.server.ask import Answer, Ask, split_turn
-from symloop.server.problems import Problem, parsed
+from symloop.server.client_request import ClientReply, ClientRequest, split_turn
+from symloop.server.problems import Problem, parse_body
 
 Json = dict[str, Any]
 Content = str | list[Json] | None
@@ -27,6 +27,8 @@ CUT_SHORT = (Outcome.TRUNCATED, Outcome.MAX_STEPS, Outcome.BUDGET_EXHAUSTED)
 
 
 class CacheOverride(BaseModel):
+    """The fields with which one request overrides the caching preferences."""
+
     model_config = ConfigDict(strict=True, extra="forbid")
 
     prompt_caching_enabled: bool | None = None
@@ -35,12 +37,15 @@ class CacheOverride(BaseModel):
 
     @property
     def cache(self) -> CachePolicy:
+        """The fields as a policy."""
         return CachePolicy(
             self.prompt_caching_strategy, ttl=self.prompt_caching_ttl, enabled=self.prompt_caching_enabled
         )
 
 
 class Body(CacheOverride):
+    """The fields that both protocols' requests have."""
+
     model_config = ConfigDict(extra="allow")
 
     model: str
@@ -54,46 +59,66 @@ BodyType = TypeVar("BodyType", bound=Body)
 
 
 class Protocol(ABC, Generic[BodyType]):
+    """Reads one request in a provider's format, and writes its response in that format."""
+
     body_type: type[BodyType]
-    agents_own: ClassVar[frozenset[str]]
+    ignored_fields: ClassVar[frozenset[str]]
     """Fields that tune the model or the provider's account. The agent's author decides those, so they are ignored."""
-    harmless: ClassVar[Mapping[str, object]]
+    no_op_values: ClassVar[Mapping[str, object]]
     """Fields that cannot be honoured, each with the value that asks for nothing."""
 
     def __init__(self, raw: bytes) -> None:
-        self.body = parsed(self.body_type, raw)
+        self.body = parse_body(self.body_type, raw)
         extra = {name: value for name, value in (self.body.model_extra or {}).items() if value is not None}
-        self.ignored = sorted(extra.keys() & self.agents_own)
+        self.ignored = sorted(extra.keys() & self.ignored_fields)
         for name, value in extra.items():
-            if name not in self.agents_own and value != self.harmless.get(name):
+            if name not in self.ignored_fields and value != self.no_op_values.get(name):
                 raise Problem(400, f"{name:.100}: This server does not support that field. Leave it out.")
         self.id = os.urandom(12).hex()
         self.created = int(time.time())
 
     @abstractmethod
-    def ask(self) -> Ask: ...
+    def read_request(self) -> ClientRequest:
+        """Translate the body, or raise a 400 that names the field at fault."""
 
     @abstractmethod
-    def whole(self, answer: Answer) -> Json: ...
+    def response_body(self, reply: ClientReply) -> Json:
+        """The body of a response that is not streamed."""
 
     @abstractmethod
-    def opening(self) -> bytes: ...
+    def first_event(self) -> bytes:
+        """What a stream starts with."""
 
     @abstractmethod
-    def delta(self, text: str) -> bytes: ...
+    def text_event(self, text: str) -> bytes:
+        """A piece of the reply's text, for a stream."""
 
     @abstractmethod
-    def closing(self, answer: Answer) -> bytes: ...
+    def last_events(self, reply: ClientReply) -> bytes:
+        """What a stream ends with: tool calls, the stop reason and the usage."""
 
     @staticmethod
     @abstractmethod
-    def error(problem: Problem) -> Json: ...
+    def error_body(problem: Problem) -> Json:
+        """The body of an error response."""
 
     @abstractmethod
-    def broken_off(self, problem: Problem) -> bytes: ...
+    def error_event(self, problem: Problem) -> bytes:
+        """What ends a stream that fails after it has begun."""
 
-    def _ask(self, system: Sequence[str], tools: Sequence[ToolSpec], messages: list[Message], limit: int | None) -> Ask:
-        return Ask(self.body.model, tuple(system), tools, *split_turn(messages), limit, self.body.cache)
+    def _request(
+        self, *, system: Sequence[str], tools: Sequence[ToolSpec], messages: list[Message], limit: int | None
+    ) -> ClientRequest:
+        history, new_input = split_turn(messages)
+        return ClientRequest(
+            agent=self.body.model,
+            system=tuple(system),
+            tools=tools,
+            history=history,
+            new_input=new_input,
+            max_output_tokens=limit,
+            cache=self.body.cache,
+        )
 
 
 def tool_rules(tools: Sequence[ToolSpec], choice: str, name: str | None, one_at_a_time: bool) -> list[str]:
@@ -116,6 +141,7 @@ def read_each(items: Content, where: str, read: Callable[[Json, str], Part | Non
 
 
 def read_text(block: Json, where: str) -> Text:
+    """Read a block that must be text."""
     match block:
         case {"type": "text", "text": str(text)}:
             return Text(text)
@@ -123,6 +149,7 @@ def read_text(block: Json, where: str) -> Text:
 
 
 def read_media(data: str, media_type: str, where: str) -> Media:
+    """Read an image or a PDF from base64."""
     try:
         return Media(b64decode(data, validate=True), media_type)
     except (binascii.Error, ValueError) as error:
@@ -130,14 +157,17 @@ def read_media(data: str, media_type: str, where: str) -> Media:
 
 
 def tool_spec(name: str, description: object, schema: object, where: str) -> ToolSpec:
+    """Check and build the definition of a client's tool."""
     if not (isinstance(description, str | None) and isinstance(schema, dict | None)):
         raise Problem(400, f"{where}: A tool's description must be a string, and its schema an object.")
     return ToolSpec(name, description or "", schema or {"type": "object", "properties": {}})
 
 
 def unsupported(where: str, expected: str) -> Problem:
+    """A 400 for the part at `where`, which says what to send instead."""
     return Problem(400, f"{where}: This is incomplete, or of a kind that this server does not take. Send {expected}.")
 
 
 def event(data: object, name: str = "") -> bytes:
+    """One server-sent event."""
     return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % json_bytes(data)

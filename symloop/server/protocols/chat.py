@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from symloop.messages import Media, Message, Text, ToolCall, ToolResult, ToolSpec
 from symloop.results import Outcome
-from symloop.server.ask import Answer, Ask
+from symloop.server.client_request import ClientReply, ClientRequest
 from symloop.server.problems import Problem
 from symloop.server.protocols import base
 from symloop.server.protocols.base import Json, read_each, read_text, unsupported
@@ -23,6 +23,8 @@ _DATA_URL = re.compile(r"data:([^;,]+);base64,")
 
 
 class ChatBody(base.Body):
+    """A request to /v1/chat/completions."""
+
     max_completion_tokens: base.OutputLimit = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
@@ -30,13 +32,15 @@ class ChatBody(base.Body):
 
 
 class ChatCompletions(base.Protocol[ChatBody]):
+    """One request and its response, in the Chat Completions format."""
+
     body_type = ChatBody
-    agents_own = frozenset(
+    ignored_fields = frozenset(
         {"temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty", "reasoning_effort"}
         | {"verbosity", "prediction", "service_tier", "store", "metadata", "user", "safety_identifier"}
         | {"cache_control", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
     )
-    harmless = {
+    no_op_values = {
         "n": 1,
         "stop": [],
         "logprobs": False,
@@ -45,7 +49,7 @@ class ChatCompletions(base.Protocol[ChatBody]):
         "response_format": {"type": "text"},
     }
 
-    def ask(self) -> Ask:
+    def read_request(self) -> ClientRequest:
         body = self.body
         tools = list(read_each(body.tools, "tools", _tool))
         messages = list(read_each(body.messages, "messages", _message))
@@ -53,40 +57,42 @@ class ChatCompletions(base.Protocol[ChatBody]):
         opening = len(list(takewhile(lambda message: message["role"] in ("system", "developer"), body.messages)))
         system = [block.text for message in messages[:opening] for block in message.blocks if isinstance(block, Text)]
         system += _tool_rules(tools, body.tool_choice or "auto", body.parallel_tool_calls is False)
-        return self._ask(system, tools, messages[opening:], body.max_completion_tokens or body.max_tokens)
+        return self._request(
+            system=system, tools=tools, messages=messages[opening:], limit=body.max_completion_tokens or body.max_tokens
+        )
 
-    def whole(self, answer: Answer) -> Json:
-        message: Json = {"role": "assistant", "content": answer.text or (None if answer.calls else ""), "refusal": None}
-        if answer.calls:
-            message["tool_calls"] = [_tool_call(call) for call in answer.calls]
-        choice = {"index": 0, "message": message, "finish_reason": _finish_reason(answer), "logprobs": None}
+    def response_body(self, reply: ClientReply) -> Json:
+        message: Json = {"role": "assistant", "content": reply.text or (None if reply.calls else ""), "refusal": None}
+        if reply.calls:
+            message["tool_calls"] = [_tool_call(call) for call in reply.calls]
+        choice = {"index": 0, "message": message, "finish_reason": _finish_reason(reply), "logprobs": None}
         whole = self._envelope("chat.completion", [choice])
-        return whole | {"usage": _usage(answer.result.usage), "symloop": answer.details()}
+        return whole | {"usage": _usage(reply.result.usage), "symloop": reply.details()}
 
-    def opening(self) -> bytes:
+    def first_event(self) -> bytes:
         return base.event(self._chunk({"role": "assistant", "content": ""}))
 
-    def delta(self, text: str) -> bytes:
+    def text_event(self, text: str) -> bytes:
         return base.event(self._chunk({"content": text}))
 
-    def closing(self, answer: Answer) -> bytes:
-        calls = [{"index": index, **_tool_call(call)} for index, call in enumerate(answer.calls)]
+    def last_events(self, reply: ClientReply) -> bytes:
+        calls = [{"index": index, **_tool_call(call)} for index, call in enumerate(reply.calls)]
         chunks = [self._chunk({"tool_calls": calls})] if calls else []
-        chunks.append(self._chunk({}, _finish_reason(answer)) | {"symloop": answer.details()})
+        chunks.append(self._chunk({}, _finish_reason(reply)) | {"symloop": reply.details()})
         if (self.body.stream_options or {}).get("include_usage"):
-            chunks.append(self._envelope("chat.completion.chunk", []) | {"usage": _usage(answer.result.usage)})
+            chunks.append(self._envelope("chat.completion.chunk", []) | {"usage": _usage(reply.result.usage)})
         return b"".join(map(base.event, chunks)) + b"data: [DONE]\n\n"
 
     @staticmethod
-    def error(problem: Problem) -> Json:
+    def error_body(problem: Problem) -> Json:
         kind = "invalid_request_error" if problem.status < 500 else "server_error"
         kind = "insufficient_quota" if problem.status == 402 else kind
         return {
             "error": {"message": str(problem), "type": kind, "param": None, "code": _ERROR_CODES.get(problem.status)}
         }
 
-    def broken_off(self, problem: Problem) -> bytes:
-        return base.event(self.error(problem))
+    def error_event(self, problem: Problem) -> bytes:
+        return base.event(self.error_body(problem))
 
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> Json:
         return self._envelope("chat.completion.chunk", [{"index": 0, "delta": delta, "finish_reason": finish_reason}])
@@ -147,8 +153,8 @@ def _tool_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments_json}}
 
 
-def _finish_reason(answer: Answer) -> str:
-    return _FINISH_REASONS.get(answer.result.outcome, "stop")
+def _finish_reason(reply: ClientReply) -> str:
+    return _FINISH_REASONS.get(reply.result.outcome, "stop")
 
 
 def _usage(usage: Usage) -> Json:

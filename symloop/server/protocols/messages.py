@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from symloop.messages import Block, Media, Message, Text, ToolCall, ToolResult, ToolSpec, to_json
 from symloop.results import Outcome
-from symloop.server.ask import Answer, Ask
+from symloop.server.client_request import ClientReply, ClientRequest
 from symloop.server.problems import Problem
 from symloop.server.protocols import base
 from symloop.server.protocols.base import Content, Json, read_each, read_text, unsupported
@@ -29,21 +29,25 @@ _ERROR_TYPES = {
 
 
 class MessagesBody(base.Body):
+    """A request to /v1/messages."""
+
     system: Content = None
     tool_choice: Json | None = None
     output_config: Json | None = None
 
 
 class Messages(base.Protocol[MessagesBody]):
+    """One request and its response, in the Messages format."""
+
     body_type = MessagesBody
-    agents_own = frozenset(
+    ignored_fields = frozenset(
         {"temperature", "top_p", "top_k", "thinking", "speed", "service_tier", "inference_geo", "metadata"}
         | {"cache_control", "context_management", "diagnostics"}
     )
-    harmless: ClassVar[Json] = {"stop_sequences": [], "mcp_servers": []}
+    no_op_values: ClassVar[Json] = {"stop_sequences": [], "mcp_servers": []}
     _has_text = False
 
-    def ask(self) -> Ask:
+    def read_request(self) -> ClientRequest:
         body = self.body
         if body.output_config:
             if body.output_config.get("format"):
@@ -52,41 +56,43 @@ class Messages(base.Protocol[MessagesBody]):
         tools = list(read_each(body.tools, "tools", _tool))
         system = [text.text for text in read_each(body.system, "system", read_text)]
         messages = list(read_each(body.messages, "messages", _message))
-        return self._ask(system + _tool_rules(tools, body.tool_choice), tools, messages, body.max_tokens)
+        return self._request(
+            system=system + _tool_rules(tools, body.tool_choice), tools=tools, messages=messages, limit=body.max_tokens
+        )
 
-    def whole(self, answer: Answer) -> Json:
-        content = [{"type": "text", "text": answer.text}] if answer.text else []
-        content += [_tool_use(call, call.arguments) for call in answer.calls]
-        return self._envelope(content, _stop_reason(answer), answer.result.usage) | {"symloop": answer.details()}
+    def response_body(self, reply: ClientReply) -> Json:
+        content = [{"type": "text", "text": reply.text}] if reply.text else []
+        content += [_tool_use(call, call.arguments) for call in reply.calls]
+        return self._envelope(content, _stop_reason(reply), reply.result.usage) | {"symloop": reply.details()}
 
-    def opening(self) -> bytes:
+    def first_event(self) -> bytes:
         return _event("message_start", message=self._envelope([], None, Usage()))
 
-    def delta(self, text: str) -> bytes:
+    def text_event(self, text: str) -> bytes:
         start = b"" if self._has_text else _start(0, {"type": "text", "text": ""})
         self._has_text = True
         return start + _event("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
 
-    def closing(self, answer: Answer) -> bytes:
+    def last_events(self, reply: ClientReply) -> bytes:
         events = [_event("content_block_stop", index=0)] if self._has_text else []
-        for index, call in enumerate(answer.calls, self._has_text):
+        for index, call in enumerate(reply.calls, self._has_text):
             arguments = {"type": "input_json_delta", "partial_json": to_json(call.arguments)}
             events += [
                 _start(index, _tool_use(call, {})),
                 _event("content_block_delta", index=index, delta=arguments),
                 _event("content_block_stop", index=index),
             ]
-        stop = {"stop_reason": _stop_reason(answer), "stop_sequence": None}
-        events.append(_event("message_delta", delta=stop, usage=_usage(answer.result.usage), symloop=answer.details()))
+        stop = {"stop_reason": _stop_reason(reply), "stop_sequence": None}
+        events.append(_event("message_delta", delta=stop, usage=_usage(reply.result.usage), symloop=reply.details()))
         return b"".join([*events, _event("message_stop")])
 
     @staticmethod
-    def error(problem: Problem) -> Json:
+    def error_body(problem: Problem) -> Json:
         kind = _ERROR_TYPES.get(problem.status, "invalid_request_error" if problem.status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": str(problem)}}
 
-    def broken_off(self, problem: Problem) -> bytes:
-        return base.event(self.error(problem), "error")
+    def error_event(self, problem: Problem) -> bytes:
+        return base.event(self.error_body(problem), "error")
 
     def _envelope(self, content: list[Json], stop_reason: str | None, usage: Usage) -> Json:
         return {
@@ -132,7 +138,7 @@ def _message(message: Json, where: str) -> Message:
 def _assistant_block(block: Json, where: str) -> Block | None:
     match block:
         case {"type": "thinking" | "redacted_thinking"}:
-            return None  # It is bound to another prefix than ours.
+            return None  # Its signature is valid only for the prefix that it was made with, which is not ours.
         case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
             return ToolCall(call_id, name, to_json(arguments))
     return read_text(block, where)
@@ -159,8 +165,8 @@ def _tool_use(call: ToolCall, arguments: Json) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 
-def _stop_reason(answer: Answer) -> str:
-    return _STOP_REASONS.get(answer.result.outcome, "end_turn")
+def _stop_reason(reply: ClientReply) -> str:
+    return _STOP_REASONS.get(reply.result.outcome, "end_turn")
 
 
 def _usage(usage: Usage) -> Json:

@@ -16,11 +16,13 @@ _SESSION_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:@=+~-]{0,255}")
 
 
 async def the_service(request: Request) -> Service:
+    """The service of the app that got the request."""
     service: Service = request.app.state.service
     return service
 
 
 async def as_user(request: Request) -> User:
+    """The user whose token the request carries, or a 401."""
     token = _bearer(request) or request.headers.get("x-api-key")
     if not token:
         raise Problem(401, "Send a token, as a Bearer or in x-api-key. `symloop token USER` makes one.")
@@ -28,15 +30,17 @@ async def as_user(request: Request) -> User:
 
 
 async def as_admin(request: Request) -> None:
+    """Raise a 403 unless the request carries the admin key."""
     await _check_admin(request, request.headers.get("x-admin-key", ""))
 
 
 async def as_scraper(request: Request) -> None:
-    """Prometheus sends its credential as a Bearer."""
+    """Like `as_admin`, but the key may be a Bearer, which is how Prometheus sends it."""
     await _check_admin(request, request.headers.get("x-admin-key") or _bearer(request))
 
 
 def session_header(request: Request) -> str | None:
+    """The request's X-Session-Id, if it has one."""
     session_id = request.headers.get("x-session-id")
     if session_id is not None and not _SESSION_ID.fullmatch(session_id):
         raise Problem(400, "X-Session-Id must be 1 to 256 ASCII letters, digits and ._:@=+~-, the first no sign.")

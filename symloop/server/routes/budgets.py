@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict
 
 from symloop.budget import Balance, Limit
 from symloop.money import Amount
-from symloop.server.ask import usd_text
-from symloop.server.problems import Problem, parsed
+from symloop.server.client_request import usd_text
+from symloop.server.problems import Problem, parse_body
 from symloop.server.routes.access import ADMIN_ONLY, AsUser, TheService
 from symloop.store import HoldInfo
 
@@ -30,16 +30,20 @@ class Amounts(BaseModel):
 
 
 class NewLimit(Amounts):
+    """A budget's limit, for everyone or for one user."""
+
     user: str | None = None
 
 
 @router.get("/user/budgets")
 async def own_budgets(user: AsUser, service: TheService) -> Json:
+    """The balances of the user's own pots."""
     return {"balances": [_balance(balance) for balance in await service.store.balances(user=user.id)]}
 
 
 @router.get("/budgets", dependencies=ADMIN_ONLY)
 async def budgets(service: TheService, after: str = "", limit: PageSize = 100) -> Json:
+    """Every limit, and a page of the balances."""
     balances = await service.store.balances(after=after, limit=limit + 1)
     return {
         "limits": [_limit(each) for each in await service.store.limits()],
@@ -50,7 +54,8 @@ async def budgets(service: TheService, after: str = "", limit: PageSize = 100) -
 
 @router.put("/budgets/{name:path}", dependencies=ADMIN_ONLY)
 async def set_limit(name: str, request: Request, service: TheService) -> Json:
-    body = parsed(NewLimit, await request.body())
+    """Change the limit of a budget that exists."""
+    body = parse_body(NewLimit, await request.body())
     if not await service.store.limits(name):  # A mistyped name must not look like a lowered limit.
         raise Problem(404, f"There is no budget named {name!r:.100}.")
     return _limit(await service.store.set_limit(name, **body.model_dump(exclude_unset=True)))
@@ -58,13 +63,15 @@ async def set_limit(name: str, request: Request, service: TheService) -> Json:
 
 @router.get("/holds", dependencies=ADMIN_ONLY)
 async def holds(service: TheService, uncertain: bool = False, after: str = "", limit: PageSize = 100) -> Json:
+    """A page of the open holds, or of the uncertain charges."""
     found = await service.store.holds(uncertain=uncertain, after=after, limit=limit + 1)
     return {"holds": [_hold(hold) for hold in found[:limit]], "has_more": len(found) > limit}
 
 
 @router.post("/holds/{hold_id}/reconcile", dependencies=ADMIN_ONLY)
 async def reconcile(hold_id: str, request: Request, service: TheService) -> Json:
-    body = parsed(Amounts, await request.body())
+    """Replace an uncertain charge with what the provider billed."""
+    body = parse_body(Amounts, await request.body())
     return _amount(await service.store.reconcile(hold_id, usd=body.usd, tokens=body.tokens))
 
 

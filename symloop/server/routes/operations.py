@@ -24,32 +24,38 @@ router = APIRouter()
 
 @router.get("/metrics", dependencies=[Depends(as_scraper)])
 async def metrics(service: TheService) -> Response:
+    """This replica's counters, for Prometheus."""
     return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/api/activity", dependencies=ADMIN_ONLY)
 async def activity(service: TheService, by: Span = "hour") -> dict[str, Any]:
+    """Cost, savings and misses over time."""
     return {"by": by, "buckets": await service.activity.series(by)}
 
 
 @router.get("/healthz")
 async def health() -> dict[str, str]:
+    """Answer as long as the process runs."""
     return {"status": "ok"}
 
 
 @router.get("/readyz")
 async def readiness(service: TheService) -> dict[str, str]:
+    """Answer only if the store does."""
     await service.store.ping()
     return {"status": "ok"}
 
 
 @router.get("/")
 async def page() -> Response:
+    """The web page."""
     return await page_file("index.html")
 
 
 @router.get("/page/{name}")
 async def page_file(name: str) -> Response:
+    """A script, style sheet or icon of the page."""
     if name not in _PAGE:
         raise Problem(404, "There is no such file.")
     content, media_type = _PAGE[name]

@@ -9,8 +9,8 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 from symloop.cache import CachePolicy, resolve_policy, strategy_names
 from symloop.preferences import Preferences
-from symloop.server.ask import describe_policy
-from symloop.server.problems import parsed
+from symloop.server.client_request import describe_policy
+from symloop.server.problems import parse_body
 from symloop.server.routes.access import ADMIN_ONLY, AsUser, TheService
 from symloop.server.service import Service
 from symloop.store import SessionInfo, SessionKey
@@ -43,6 +43,8 @@ class SettingsChange(Change):
 
 
 class SessionChange(Change):
+    """A change to a session's preference. The switch may also be inherit, on or off."""
+
     enabled: bool | None = Field(None, validation_alias=AliasChoices("prompt_caching_enabled", "session_override"))
 
     @field_validator("enabled", mode="before")
@@ -52,23 +54,26 @@ class SessionChange(Change):
 
 
 async def _fields(shape: type[Change], request: Request) -> Json:
-    return parsed(shape, await request.body()).model_dump(exclude_unset=True)
+    return parse_body(shape, await request.body()).model_dump(exclude_unset=True)
 
 
 @router.get("/settings/prompt-caching", dependencies=ADMIN_ONLY)
 async def global_preference(service: TheService) -> Json:
+    """The preference that applies where no user or session has one."""
     own = await Preferences(service.store).get()
     return {"enabled": not own.turns_off, "strategy": own.strategy, "ttl": own.ttl, "strategies": _strategies()}
 
 
 @router.put("/settings/prompt-caching", dependencies=ADMIN_ONLY)
 async def set_global_preference(request: Request, service: TheService) -> Json:
+    """Change the global preference."""
     await Preferences(service.store).update(await _fields(SettingsChange, request))
     return await global_preference(service)
 
 
 @router.get("/user/settings")
 async def user_settings(user: AsUser, service: TheService) -> Json:
+    """The user's preference, and what applies without it."""
     preferences = Preferences(service.store)
     own = await preferences.get(user=user.id)
     return {
@@ -83,12 +88,14 @@ async def user_settings(user: AsUser, service: TheService) -> Json:
 
 @router.put("/user/settings")
 async def set_user_settings(user: AsUser, request: Request, service: TheService) -> Json:
+    """Change the user's preference."""
     await Preferences(service.store).update(await _fields(SettingsChange, request), user=user.id)
     return await user_settings(user, service)
 
 
 @router.get("/sessions/{session_id}/prompt-caching", response_model=None)
 async def session_preference(session_id: str, user: AsUser, service: TheService) -> Json | Response:
+    """Whether a session is cached, and which level decided that."""
     info = await service.store.session_info(SessionKey(user.id, session_id))
     return await _describe(service, info) if info else Response(status_code=204)
 
@@ -97,6 +104,7 @@ async def session_preference(session_id: str, user: AsUser, service: TheService)
 async def set_session_preference(
     session_id: str, user: AsUser, request: Request, service: TheService
 ) -> Json | Response:
+    """Change a session's preference."""
     fields = await _fields(SessionChange, request)
     if await service.store.session_info(SessionKey(user.id, session_id)):
         await Preferences(service.store).update(fields, user=user.id, session=session_id)

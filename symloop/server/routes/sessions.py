@@ -9,11 +9,11 @@ from pydantic import Field
 
 from symloop.messages import Media, Text
 from symloop.runtime.sessions import Sessions
-from symloop.server.ask import Ask, describe_approvals, usd_text
-from symloop.server.history import exchanges
-from symloop.server.problems import Problem, parsed
+from symloop.server.client_request import ClientRequest, describe_approvals, usd_text
+from symloop.server.history import split_exchanges
+from symloop.server.problems import Problem, parse_body
 from symloop.server.protocols.base import CacheOverride
-from symloop.server.relay import while_connected
+from symloop.server.responses import while_connected
 from symloop.server.routes.access import AsUser, TheService
 from symloop.session import Step
 from symloop.session.history import transcript
@@ -25,6 +25,8 @@ router = APIRouter(prefix="/api/sessions")
 
 
 class Decisions(CacheOverride):
+    """A user's answers to waiting approvals."""
+
     decisions: Annotated[dict[str, bool | str], Field(min_length=1)]
     """By the approval's id: yes, no, or a reason for saying no."""
     system: str | list[str] = []
@@ -37,16 +39,18 @@ async def list_sessions(
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
 ) -> Json:
+    """A page of the user's sessions, the latest first."""
     found = await service.store.list_sessions(user.id, limit + 1, offset)
     return {"sessions": [_summary(info) for info in found[:limit]], "has_more": len(found) > limit}
 
 
 @router.get("/{session_id}")
 async def read_session(session_id: str, user: AsUser, service: TheService) -> Json:
+    """A session's messages, model calls and waiting approvals."""
     info = await _find(service.store, user.id, session_id)
     session = await Sessions(service.store).get(session_id, user=user.id)
     messages = []
-    for exchange in exchanges(transcript(session.log)):
+    for exchange in split_exchanges(transcript(session.log)):
         messages.append({"role": "user", "text": "\n\n".join(map(_shown, exchange.prompt))})
         messages += [{"role": "assistant", "text": "\n\n".join(exchange.said)}] if exchange.said else []
     return _summary(info) | {
@@ -59,6 +63,7 @@ async def read_session(session_id: str, user: AsUser, service: TheService) -> Js
 
 @router.delete("/{session_id}")
 async def delete_session(session_id: str, user: AsUser, service: TheService) -> Response:
+    """Delete a session. What it cost stays in the ledger."""
     await service.sessions.release(SessionKey(user.id, session_id))
     await Sessions(service.store).delete(session_id, user=user.id)
     return Response(status_code=204)
@@ -66,12 +71,13 @@ async def delete_session(session_id: str, user: AsUser, service: TheService) -> 
 
 @router.post("/{session_id}/approvals")
 async def decide(session_id: str, request: Request, user: AsUser, service: TheService) -> Json:
-    body = parsed(Decisions, await request.body())
+    """Answer waiting approvals, and continue the run."""
+    body = parse_body(Decisions, await request.body())
     info = await _find(service.store, user.id, session_id)
     system = (body.system,) if isinstance(body.system, str) else tuple(body.system)
-    ask = Ask(info.agent, system, cache=body.cache, approvals=body.decisions)
-    answer = await while_connected(service.start(user, session_id, ask, None), request.receive)
-    return {"text": answer.text, "usage": answer.result.usage.counts(), **answer.details()}
+    client_request = ClientRequest(agent=info.agent, system=system, cache=body.cache, approvals=body.decisions)
+    reply = await while_connected(service.start(client_request, user=user, session_id=session_id), request.receive)
+    return {"text": reply.text, "usage": reply.result.usage.counts(), **reply.details()}
 
 
 async def _find(store: Store, user: str, session_id: str) -> SessionInfo:

@@ -1,4 +1,4 @@
-"""A client's request and our answer, in no protocol's words."""
+"""A client's request and the server's reply, in a form that both protocols are translated to and from."""
 
 from __future__ import annotations
 
@@ -18,53 +18,59 @@ from symloop.server.problems import Problem
 from symloop.session import Approval
 
 
-class Turn(NamedTuple):
-    """What the client adds to a conversation."""
+class NewInput(NamedTuple):
+    """What a request adds to a conversation: results of tool calls, and the user's text and files."""
 
     results: Sequence[ToolResult] = ()
     blocks: Sequence[Text | Media] = ()
 
     @property
     def messages(self) -> list[Message]:
-        """As a session keeps them: the results, and then the rest."""
+        """The input as a session stores it: a message of results, then a message of the rest."""
         return [Message("user", tuple(part)) for part in self if part]
 
     @property
     def prompt(self) -> list[ToolResult | Text | Media] | None:
+        """The input as the prompt of a run, or None if it is empty."""
         return [*self.results, *self.blocks] or None
 
 
-@dataclass(frozen=True, slots=True)
-class Ask:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ClientRequest:
+    """What a client wants an agent to do."""
+
     agent: str
     system: tuple[str, ...] = ()
     tools: Sequence[ToolSpec] = ()
     history: Sequence[Message] = ()
-    """Through the assistant's last message."""
-    turn: Turn = Turn()  # noqa: RUF009
+    """The conversation up to and including the assistant's last message."""
+    new_input: NewInput = NewInput()  # noqa: RUF009
     max_output_tokens: int | None = None
     cache: CachePolicy | None = None
     approvals: Decisions | None = None
 
     @property
-    def before_prompt(self) -> list[Message]:
+    def history_with_results(self) -> list[Message]:
         """The history, with the results of its last calls, so that no call is left open for the server to run."""
-        return [*self.history, *Turn(self.turn.results).messages] if self.history else []
+        return [*self.history, *NewInput(self.new_input.results).messages] if self.history else []
 
 
-class Answer(NamedTuple):
+class ClientReply(NamedTuple):
+    """What the server tells the client when a run has ended."""
+
     text: str
     calls: Sequence[ToolCall]
-    """Those that the client must run."""
+    """The tool calls that the client must run."""
     result: Result
     session_id: str | None
 
     @property
     def message(self) -> Message:
+        """The reply as the client will send it back in its next request's history."""
         return Message("assistant", (Text(self.text), *self.calls))
 
     def details(self) -> dict[str, Any]:
-        """What neither protocol has a field for."""
+        """The facts that neither protocol has a field for. They are sent under the key `symloop`."""
         result = self.result
         return {
             "outcome": result.outcome,
@@ -76,12 +82,14 @@ class Answer(NamedTuple):
 
 
 def describe_policy(policy: Policy) -> dict[str, Any]:
-    # Where nobody has chosen, what applies is a new installation's global default.
+    """Whether caching is on, and which level of preferences decided that, as JSON."""
+    # Caching that is on because nobody has set it is shown to clients as the global default.
     is_default = policy.enabled and policy.source == "agent"
     return {"enabled": policy.enabled, "source": "global" if is_default else policy.source}
 
 
 def describe_approvals(approvals: Iterable[Approval]) -> list[dict[str, Any]]:
+    """The tool calls that wait for a decision, as JSON."""
     return [{"id": each.id, "tool": each.call.name, "arguments": each.call.arguments} for each in approvals]
 
 
@@ -91,10 +99,11 @@ def usd_text(pico: int | None) -> str | None:
 
 
 def output_text(output: object) -> str:
+    """A run's output as text. Typed output becomes JSON."""
     return "" if output is None else output if isinstance(output, str) else to_json(to_jsonable_python(output))
 
 
-def split_turn(messages: Iterable[Message]) -> tuple[list[Message], Turn]:
+def split_turn(messages: Iterable[Message]) -> tuple[list[Message], NewInput]:
     """The history, in the shape in which a session keeps it, and the new turn after it."""
     history: list[Message] = []
     turn = None
@@ -102,7 +111,7 @@ def split_turn(messages: Iterable[Message]) -> tuple[list[Message], Turn]:
         blocks = [block for message in run for block in message.blocks]
         if role == "user":
             results = [block for block in blocks if isinstance(block, ToolResult)]
-            turn = Turn(results, [block for block in blocks if isinstance(block, Text | Media)])
+            turn = NewInput(results, [block for block in blocks if isinstance(block, Text | Media)])
             if history:
                 _check_answers(history[-1].calls, results)
             continue

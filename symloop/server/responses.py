@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from symloop.messages import json_bytes
-from symloop.server.ask import Answer
+from symloop.server.client_request import ClientReply
 from symloop.server.problems import Problem
 from symloop.server.protocols import Protocol
 from symloop.server.service import OnText
@@ -20,11 +20,12 @@ HEARTBEAT_S = 10.0
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """A response with a JSON body."""
     return Response(json_bytes(body), status, headers, "application/json")
 
 
-async def while_connected(work: asyncio.Task[Answer], receive: Receive) -> Answer:
-    """Wait for the answer. If the client leaves first, end the run, and wait until its holds have ended."""
+async def while_connected(work: asyncio.Task[ClientReply], receive: Receive) -> ClientReply:
+    """Wait for the reply. If the client leaves first, cancel the run and wait until its holds are settled."""
 
     async def client_leaves() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -43,10 +44,10 @@ async def while_connected(work: asyncio.Task[Answer], receive: Receive) -> Answe
 
 
 class EventStream(Response):
-    """The stream opens only when there is something to say, so that an early error has its own status."""
+    """A reply as server-sent events. Headers go out with the first event, so an early error has its own status."""
 
     def __init__(
-        self, protocol: Protocol[Any], start: Callable[[OnText], asyncio.Task[Answer]], headers: dict[str, str]
+        self, protocol: Protocol[Any], start: Callable[[OnText], asyncio.Task[ClientReply]], headers: dict[str, str]
     ) -> None:
         self.status_code = 200
         self.init_headers({**headers, "content-type": "text/event-stream", "x-accel-buffering": "no"})
@@ -57,19 +58,19 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
         protocol = self._protocol
-        work = self._start(lambda text: self._write(protocol.delta(text)))
-        heartbeat = asyncio.create_task(self._beat())
+        work = self._start(lambda text: self._write(protocol.text_event(text)))
+        heartbeat = asyncio.create_task(self._send_heartbeats())
         try:
-            ending = protocol.closing(await while_connected(work, receive))
+            ending = protocol.last_events(await while_connected(work, receive))
         except Problem as problem:
             if not self._is_open:
                 raise
-            ending = protocol.broken_off(problem)
+            ending = protocol.error_event(problem)
         finally:
             heartbeat.cancel()
         await self._write(ending, is_last=True)
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             await self._write(b": waiting\n\n")
@@ -78,5 +79,5 @@ class EventStream(Response):
         if not self._is_open:
             self._is_open = True
             await self._send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            data = self._protocol.opening() + data
+            data = self._protocol.first_event() + data
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
