@@ -39,11 +39,13 @@ class Usage:
 
     @property
     def uncached_tokens(self) -> int:
+        """The part of the prompt that was neither read from the cache nor written to it."""
         # Chat Completions can count one token as both read and written.
         return max(0, self.input_tokens - (self.cache_read_tokens or 0) - (self.cache_write_tokens or 0))
 
     @property
     def total_tokens(self) -> int:
+        """The prompt and the reply together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: Usage) -> Usage:
@@ -51,13 +53,19 @@ class Usage:
         for ttl, tokens in other.cache_write_by_ttl.items():
             by_ttl[ttl] = by_ttl.get(ttl, 0) + tokens
         return Usage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            _add_known(self.cache_read_tokens, other.cache_read_tokens),
-            _add_known(self.cache_write_tokens, other.cache_write_tokens),
-            by_ttl,
-            self.web_searches + other.web_searches,
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cache_read_tokens=_add_known(self.cache_read_tokens, other.cache_read_tokens),
+            cache_write_tokens=_add_known(self.cache_write_tokens, other.cache_write_tokens),
+            cache_write_by_ttl=by_ttl,
+            web_searches=self.web_searches + other.web_searches,
         )
+
+    def with_writes_at(self, ttl: str) -> Usage:
+        """This usage, with its cache writes counted at `ttl` if the provider did not state their TTL."""
+        if not self.cache_write_tokens or self.cache_write_by_ttl:
+            return self
+        return replace(self, cache_write_by_ttl={ttl: self.cache_write_tokens})
 
     def counts(self) -> dict[str, Any]:
         """The token counts as JSON; `Usage(**counts)` reads them back."""
@@ -77,14 +85,14 @@ class Usage:
         read = _count(fields, "cache_read_input_tokens")
         written, by_ttl = _writes(_count(fields, "cache_creation_input_tokens"), _anthropic_split(fields))
         usage = cls(
-            _checked(plain + (read or 0) + (written or 0), "the whole prompt"),
-            _required(fields, "output_tokens"),
-            read,
-            written,
-            by_ttl,
-            _count(_section(fields, "server_tool_use"), "web_search_requests") or 0,
-            tuple(f"{key}:{fields[key]}" for key in ("speed", "inference_geo") if fields.get(key)),
-            _reported_cost(fields),
+            input_tokens=_checked(plain + (read or 0) + (written or 0), "the whole prompt"),
+            output_tokens=_required(fields, "output_tokens"),
+            cache_read_tokens=read,
+            cache_write_tokens=written,
+            cache_write_by_ttl=by_ttl,
+            web_searches=_count(_section(fields, "server_tool_use"), "web_search_requests") or 0,
+            surcharges=tuple(f"{key}:{fields[key]}" for key in ("speed", "inference_geo") if fields.get(key)),
+            reported_cost=_reported_cost(fields),
         )
         iterations = fields.get("iterations")
         if not iterations:

@@ -23,6 +23,8 @@ _registered: dict[str, tuple[Prices | None, dict[str, Any]]] = {}
 
 @dataclass(frozen=True)
 class Model:
+    """A model on one platform, with its rules and, where they are known, its prices."""
+
     platform: str
     id: str
     rules: Rules
@@ -30,6 +32,7 @@ class Model:
 
     @cached_property
     def name(self) -> str:
+        """The name as `model=` takes it, such as "anthropic:claude-sonnet-5-6"."""
         return f"{self.platform}:{self.id}"
 
     def cost(self, usage: Usage) -> int | None:
@@ -75,6 +78,7 @@ def register_model(name: str, *, prices: Prices | None = None, **rules: Any) -> 
 
 
 def checked_prices(prices: object) -> Prices | None:
+    """A user's `prices=` argument. Raises `ConfigError` if it is of another type."""
     if not isinstance(prices, Prices | None):
         raise ConfigError(f"prices={prices!r} is not a Prices. Use Prices.per_million(input=..., output=...).")
     return prices

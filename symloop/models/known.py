@@ -55,6 +55,7 @@ _GROK_REASONING_TOKENS = 128_000
 
 
 def rules_for(platform: str, model_id: str, seller: str) -> Rules:
+    """The model's rules on this platform. `seller` is whose price list applies at the endpoint, if anyone's."""
     rules = next((rules for pattern, rules in _BY_MODEL if re.search(pattern, model_id)), Rules())
     quirks = {quirk for pattern, quirk in _QUIRKS if re.search(pattern, f"{platform}:{model_id}")}
     if seller in ("openai", "azure"):  # An Azure deployment can have any name.

@@ -16,6 +16,7 @@ _WRITE_FACTORS = {"5m": Fraction(5, 4), "1h": Fraction(2), "30m": Fraction(5, 4)
 
 
 def pico_per_token(usd_per_million: Decimal) -> int:
+    """A published price as picodollars per token, rounded up."""
     return -(-to_pico(usd_per_million) // 10**6)
 
 
@@ -41,6 +42,7 @@ class Rates:
         return replace(self, write=usual | dict(self.write))
 
     def times(self, factor: Fraction) -> Rates:
+        """These rates multiplied by a factor, each rounded up."""
         write = {ttl: math.ceil(rate * factor) for ttl, rate in self.write.items()}
         return Rates(
             math.ceil(self.input * factor), math.ceil(self.output * factor), math.ceil(self.read * factor), write
@@ -49,6 +51,8 @@ class Rates:
 
 @dataclass(frozen=True, slots=True)
 class Prices:
+    """All that one model charges. Make one with `Prices.per_million`."""
+
     base: Rates
     tiers: tuple[tuple[int, Rates], ...] = ()
     """Ascending. A prompt above the size reprices the whole request, output included."""
@@ -76,6 +80,7 @@ class Prices:
         return cls(Rates(rate(input, "input"), rate(output, "output"), rate(read, "cache_read"), write))
 
     def rates(self, prompt_tokens: int, surcharges: Iterable[str] = ()) -> Rates:
+        """The rates for a prompt of this size, with these surcharges applied."""
         rates = self.base
         for above, tier in self.tiers:
             if prompt_tokens > above:

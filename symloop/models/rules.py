@@ -30,6 +30,7 @@ Quirk = Literal[
 
 @cache
 def ttl_seconds(ttl: str) -> int:
+    """The length of a TTL such as "5m" or "1h"."""
     return int(ttl[:-1]) * {"m": 60, "h": 3600}[ttl[-1]]
 
 

@@ -1,9 +1,28 @@
-"""The providers' protocols. An SDK is imported when its first request is made."""
+"""The providers' protocols. An SDK is imported when its first request is made.
+
+To add a protocol, subclass `Provider`, which sends requests, and `Wire`, which encodes them.
+"""
 
 from symloop.providers.anthropic import Anthropic
-from symloop.providers.base import Provider, Wrapper
+from symloop.providers.base import Account, Progress, Provider, WireRequest, Wrapper
 from symloop.providers.openai import OpenAI, OpenAIChat
 from symloop.providers.openrouter import OpenRouter
 from symloop.providers.prefixes import provider_for
+from symloop.providers.wire import Piece, RequestHead, RequestTail, Wire
 
-__all__ = ["Anthropic", "OpenAI", "OpenAIChat", "OpenRouter", "Provider", "Wrapper", "provider_for"]
+__all__ = [
+    "Account",
+    "Anthropic",
+    "OpenAI",
+    "OpenAIChat",
+    "OpenRouter",
+    "Piece",
+    "Progress",
+    "Provider",
+    "RequestHead",
+    "RequestTail",
+    "Wire",
+    "WireRequest",
+    "Wrapper",
+    "provider_for",
+]

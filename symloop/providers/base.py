@@ -15,6 +15,8 @@ Chunk = bytes | memoryview
 
 
 class WireRequest(NamedTuple):
+    """A request that is ready to send, with the facts that reading its reply needs."""
+
     chunks: Sequence[Chunk]
     headers: Mapping[str, str]
     streamed: bool
@@ -34,9 +36,11 @@ class Progress(Protocol):
     def began(self, prompt_usage: Usage | None = None) -> None:
         """The provider has read the prompt, so what it cached is readable. Some say now what that used."""
 
-    def text(self, delta: str) -> None: ...
+    def text(self, delta: str) -> None:
+        """More of the reply's text has arrived."""
 
-    def thinking(self, delta: str) -> None: ...
+    def thinking(self, delta: str) -> None:
+        """More of the model's readable reasoning has arrived."""
 
 
 class Account:
@@ -44,12 +48,14 @@ class Account:
 
 
 class Provider(ABC):
+    """One model at one endpoint: how to encode a request for it, and how to send one."""
+
     model: Model
     account: Account
 
     @abstractmethod
     def wire(self, head: RequestHead) -> Wire:
-        """Raises `ConfigError` for options or tools that the protocol cannot take."""
+        """The encoder for requests with this head. Raises `ConfigError` for options or tools it cannot take."""
 
     @abstractmethod
     async def prepare(self) -> None:

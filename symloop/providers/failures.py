@@ -24,6 +24,9 @@ _MAX_MESSAGE_CHARS = 2000
 
 
 def classify(error: Exception, sdk: Any) -> ProviderError:
+    """Our error for an exception that came from a call through this SDK."""
+    if isinstance(error, TimeoutError):
+        return ProviderError("Request timed out.", kind="timeout", retryable=True)
     if isinstance(error, sdk.APIConnectionError):
         kind = "timeout" if isinstance(error, sdk.APITimeoutError) else "connection"
         message = f"{error} ({error.request.url.host})"

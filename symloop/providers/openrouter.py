@@ -19,6 +19,8 @@ _LEAST_THINKING_TOKENS = 1024
 
 
 class OpenRouter(OpenAIChat):
+    """Any model on OpenRouter, by its id there, such as "anthropic/claude-sonnet-5.6"."""
+
     platform = "openrouter"
     environment_prefix = "OPENROUTER_"
     default_url = "https://openrouter.ai/api/v1"
@@ -28,7 +30,7 @@ class OpenRouter(OpenAIChat):
         api_key = self._api_key or (None if self._base_url else self._variable("API_KEY"))
         if not api_key and self.url == self.default_url:
             raise self.missing_key()
-        return self.isolated(self.url, api_key)
+        return self.isolated_settings(self.url, api_key)
 
     def make_wire(self, head: RequestHead) -> Wire:
         if ":online" in self.model.id or "@preset/" in self.model.id:
@@ -39,6 +41,8 @@ class OpenRouter(OpenAIChat):
 
 
 class OpenRouterWire(ChatWire):
+    """Chat Completions, with Claude's markers where the model takes them, and a limit on the host's price."""
+
     refused = ("route", "plugins", "transforms", "preset", "image_config")
 
     def __init__(self, model: Model, head: RequestHead) -> None:
@@ -99,9 +103,9 @@ class OpenRouterWire(ChatWire):
     def marker(self, ttl: str) -> bytes:
         return cache_control(ttl) if self._takes_cache_control else super().marker(ttl)
 
-    def cache_fields(self, finish: RequestTail) -> dict[str, Any]:
+    def cache_fields(self, tail: RequestTail) -> dict[str, Any]:
         # The session keeps a conversation on the host that has its cache.
-        sticky = {} if "session_id" in self.options else {"session_id": finish.conversation}
+        sticky = {} if "session_id" in self.options else {"session_id": tail.conversation}
         if not self._takes_cache_control:
-            return sticky | super().cache_fields(finish)
-        return sticky | ({"cache_control": {"type": "ephemeral", "ttl": finish.automatic}} if finish.automatic else {})
+            return sticky | super().cache_fields(tail)
+        return sticky | ({"cache_control": {"type": "ephemeral", "ttl": tail.automatic}} if tail.automatic else {})

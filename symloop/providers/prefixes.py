@@ -20,6 +20,7 @@ _BY_PREFIX: dict[str, Callable[[str], Provider]] = {
 
 
 def provider_for(model: str | Provider) -> Provider:
+    """The provider that a name such as "anthropic:claude-sonnet-5-6" stands for. A provider is returned as it is."""
     if isinstance(model, Provider):
         return model
     prefix, _, model_id = model.strip().partition(":") if isinstance(model, str) else ("", "", "")

@@ -7,21 +7,23 @@ import functools
 import importlib
 import inspect
 import json
+import logging
 import os
 import re
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Collection, Mapping
+from collections.abc import Collection, Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 from weakref import WeakKeyDictionary
 
 from symloop.errors import ConfigError, ProviderError, SymloopError
 from symloop.messages import Reply, json_bytes
-from symloop.models import Prices, find_model
+from symloop.models import Prices, find_model, ttl_seconds
 from symloop.models.catalog import checked_prices
 from symloop.providers.base import Account, Progress, Provider, WireRequest
+from symloop.providers.connections import http_client, shared_pool
 from symloop.providers.failures import classify
-from symloop.providers.unlogged import IS_POSTING
 from symloop.providers.wire import RequestHead, Wire
 
 NO_CONVERSE = (
@@ -30,48 +32,32 @@ NO_CONVERSE = (
 )
 # The SDKs insist on a key, and a local server ignores it.
 _NO_KEY = "none"
+_LONG_TTLS = ("1h", "12h")
+
+# At DEBUG the Anthropic SDK logs each request's body. This drops its debug records during our calls only.
+_is_posting = ContextVar("symloop_is_posting", default=False)
+logging.getLogger("anthropic._base_client").addFilter(
+    lambda record: record.levelno > logging.DEBUG or not _is_posting.get()
+)
 
 
 class Assembler(Protocol):
     """Rebuilds from a stream's events the response that the provider would have sent whole."""
 
-    def feed(self, event: Any) -> None: ...
+    def feed(self, event: Any) -> None:
+        """Take the stream's next event, as parsed JSON."""
 
     def response(self) -> Any:
         """None unless the stream's final event arrived."""
-
-
-class _Pool(Account):
-    """Our own clients for one endpoint: one for each event loop, since connections belong to a loop."""
-
-    def __init__(self) -> None:
-        self.clients: dict[asyncio.AbstractEventLoop, tuple[Any, AsyncGenerator[None]]] = {}
-
-    async def adopt(self, client: Any) -> None:
-        loop = asyncio.get_running_loop()
-
-        # A loop finalises its async generators before it closes: the one hook for cleaning up after it.
-        async def closer() -> AsyncGenerator[None]:
-            try:
-                yield
-            finally:
-                del self.clients[loop]
-                await client.close()
-
-        self.clients[loop] = (client, waiting := closer())
-        await anext(waiting)
-
-
-@functools.lru_cache(maxsize=64)
-def _shared_pool(*identity: object) -> _Pool:
-    return _Pool()
 
 
 _accounts: WeakKeyDictionary[object, Account] = WeakKeyDictionary()
 
 
 class SdkProvider(Provider):
-    """`client` is one of the SDK's async clients. Without it, we make one from `base_url` and `api_key`, or else from
+    """A provider that is reached through an official SDK.
+
+    `client` is one of the SDK's async clients. Without it, we make one from `base_url` and `api_key`, or else from
     the environment. `prices` replace the published ones, and `options` add to the agent's.
     """
 
@@ -83,6 +69,11 @@ class SdkProvider(Provider):
     path: ClassVar[str]
     count_path: ClassVar[str | None] = None
     counted_fields: ClassVar[Collection[str]] = ()
+    """The fields of a request that the endpoint at `count_path` takes."""
+    body_editing_clients: ClassVar[Collection[str]] = ()
+    """The SDK's clients that move the model into the URL or add fields, and so need the body as a dict."""
+    stream_idle_s: ClassVar[float | None] = None
+    """How long a stream may be silent, where the SDK allows it less time than a whole reply."""
 
     def __init__(
         self,
@@ -96,7 +87,7 @@ class SdkProvider(Provider):
     ) -> None:
         self._check(client, base_url, api_key)
         self._own_client, self._base_url, self._api_key = client, base_url, api_key
-        self.client_classes = " ".join(kind.__name__ for kind in type(client).__mro__)
+        self._edits_body = any(map(self.client_is, self.body_editing_clients))
         self.url = str(client.base_url) if client else base_url or self._variable("BASE_URL") or self.default_url
         if client is None and re.search(r"//[^/]*@|\?", self.url):
             raise ConfigError(
@@ -108,7 +99,7 @@ class SdkProvider(Provider):
         environment = sorted(
             (name, os.environ[name]) for name in os.environ if name.startswith(self.environment_prefix)
         )
-        self._pool = _shared_pool(self.environment_prefix, base_url, api_key, *environment)
+        self._pool = shared_pool(self.environment_prefix, base_url, api_key, *environment)
         self.account = self._pool if client is None else _accounts.setdefault(client, Account())
 
     def _check(self, client: object, base_url: object, api_key: object) -> None:
@@ -132,22 +123,34 @@ class SdkProvider(Provider):
         return f"{type(self).__name__}({self.model.name!r})"
 
     @abstractmethod
-    def make_wire(self, head: RequestHead) -> Wire: ...
+    def make_wire(self, head: RequestHead) -> Wire:
+        """The protocol's encoder. The head's options already include this provider's."""
 
     @abstractmethod
-    def assembler(self, progress: Progress) -> Assembler: ...
+    def assembler(self, progress: Progress) -> Assembler:
+        """A reader for one streamed reply."""
 
     @abstractmethod
-    def read_reply(self, response: Any, request: WireRequest) -> Reply: ...
+    def read_reply(self, response: Any, request: WireRequest) -> Reply:
+        """The reply in a whole response, given as parsed JSON."""
+
+    def client_is(self, class_name: str) -> bool:
+        """Whether the user's client is an instance of this class of the SDK."""
+        return self._own_client is not None and isinstance(self._own_client, getattr(self.sdk, class_name))
 
     def platform_name(self) -> str:
+        """The platform whose rules and prices apply, which can depend on the client."""
         return self.platform
 
     def client_settings(self) -> dict[str, Any]:
         """The SDK reads its own variables. The credentials in them are for the address in them, and no other."""
-        return self.isolated(self._base_url, self._api_key) if self._base_url else {"api_key": self._api_key or None}
+        return (
+            self.isolated_settings(self._base_url, self._api_key)
+            if self._base_url
+            else {"api_key": self._api_key or None}
+        )
 
-    def isolated(self, base_url: str, api_key: str | None) -> dict[str, Any]:
+    def isolated_settings(self, base_url: str, api_key: str | None) -> dict[str, Any]:
         """Settings for a client that sends none of the keys or headers in the SDK's variables."""
         custom = os.environ.get(f"{self.sdk_name.upper()}_CUSTOM_HEADERS", "")
         names = ["OpenAI-Organization", "OpenAI-Project", *re.findall(r"^\s*([^:\n]+?)\s*:", custom, re.MULTILINE)]
@@ -156,6 +159,7 @@ class SdkProvider(Provider):
         return {"base_url": base_url, "api_key": api_key or _NO_KEY, "default_headers": headers}
 
     def missing_key(self) -> ProviderError:
+        """The error for a provider that needs a key and has none."""
         message = f"No API key was found. Set {self.environment_prefix}API_KEY, or give the provider api_key=."
         return ProviderError(message, kind="authentication_error", status=401, maybe_billed=False)
 
@@ -164,35 +168,38 @@ class SdkProvider(Provider):
 
     @functools.cached_property
     def sdk(self) -> Any:
+        """The SDK's module. It is slow to import, so it is loaded on first use."""
         return importlib.import_module(self.sdk_name)
-
-    @functools.cached_property
-    def _http(self) -> Any:
-        return importlib.import_module("symloop.providers.http")
 
     @property
     def client(self) -> Any:
-        return self._own_client or self._pool.clients[asyncio.get_running_loop()][0]
+        """The SDK client for the running event loop. It exists once `prepare` has been awaited there."""
+        return self._own_client or self._pool.current.client
 
     def wire(self, head: RequestHead) -> Wire:
         return self.make_wire(replace(head, options={**head.options, **self.options}))
 
     async def prepare(self) -> None:
-        if self._own_client is None and asyncio.get_running_loop() not in self._pool.clients:
-            settings = self.client_settings()
-            client = getattr(self.sdk, self.client_name)(http_client=self._http.http_client(self.sdk), **settings)
-            await self._pool.adopt(client)
+        if self._own_client is None:
+            await self._pool.open(self.make_client)
+
+    def make_client(self) -> Any:
+        """A new SDK client, for a provider that was given none."""
+        settings = self.client_settings()
+        return getattr(self.sdk, self.client_name)(http_client=http_client(self.sdk), **settings)
 
     async def send(self, request: WireRequest, progress: Progress) -> Reply:
         try:
             response = await (self._stream(request, progress) if request.streamed else self._whole(self.path, request))
-            return self.read_reply(response, request)
+            reply = self.read_reply(response, request)
         except SymloopError:
             raise
         except Exception as error:
-            if isinstance(error, TypeError) and "authentication" in str(error):
-                raise self.missing_key() from error
             raise classify(error, self.sdk) from error
+        if reply.usage and (ttl := max(request.ttls, key=ttl_seconds, default=None)) in _LONG_TTLS:
+            # A reply may leave out the TTL of its writes. Taking the dearest keeps the settlement from being short.
+            return replace(reply, usage=reply.usage.with_writes_at(ttl))
+        return reply
 
     async def count_tokens(self, request: WireRequest) -> int | None:
         if self.count_path is None:
@@ -215,7 +222,7 @@ class SdkProvider(Provider):
             self.path, request, cast_to=object, stream=True, stream_cls=self.sdk.AsyncStream[object]
         )
         async with events:
-            # A lead streams for its followers' sake, without the user asking, so the server may not be able to.
+            # We may have asked for a stream only to learn when the cache is readable. Some servers answer whole anyway.
             if events.response.headers.get("content-type", "").startswith("application/json"):
                 return json.loads(await events.response.aread())
             async for event in events:
@@ -225,23 +232,25 @@ class SdkProvider(Provider):
         return response
 
     async def _post(self, path: str, request: WireRequest, **arguments: Any) -> Any:
-        client, headers = self.client, request.headers
-        if self._own_client is None:
-            arguments["content"] = upload = self._http.Upload(request.chunks)
-            path, headers = _url(client.base_url, path), {**headers, "Content-Length": str(upload.size)}
-        elif re.search("Bedrock|Vertex|Azure", self.client_classes):  # These move the model into the URL or add fields.
-            arguments["body"] = json.loads(request.body)
-        else:  # Its hooks may read or sign the body.
-            arguments["content"] = request.body
-        token = IS_POSTING.set(True)
+        # Never the SDK's retries, also on the user's client: each attempt needs a hold of its own.
+        options: dict[str, Any] = {"max_retries": 0, "headers": request.headers, "params": {}}
+        arguments |= {"body": json.loads(request.body)} if self._edits_body else {"content": request.body}
+        token = _is_posting.set(True)
         try:
-            # Never the SDK's retries, also on the user's client: each attempt needs a hold of its own.
-            return await client.post(path, options={"max_retries": 0, "headers": headers, "params": {}}, **arguments)
+            if self._own_client is not None:
+                return await self._own_client.post(path, options=options, **arguments)
+            return await self._post_with_limits(path, options, arguments)
         finally:
-            IS_POSTING.reset(token)
+            _is_posting.reset(token)
 
+    async def _post_with_limits(self, path: str, options: dict[str, Any], arguments: dict[str, Any]) -> Any:
+        """Post through our own client, with the two time limits that the SDK leaves out on aiohttp."""
+        import httpx2
 
-@functools.lru_cache(maxsize=64)
-def _url(base_url: Any, path: str) -> str:
-    """Left to the SDK, this join would be a twentieth of each request's CPU."""
-    return str(base_url.copy_with(raw_path=base_url.raw_path + path[1:].encode()))
+        client, free_sockets, _ = self._pool.current
+        limits_s = httpx2.Timeout(client.timeout)
+        if self.stream_idle_s and arguments.get("stream") and client.timeout == self.sdk.DEFAULT_TIMEOUT:
+            options["timeout"] = httpx2.Timeout(**limits_s.as_dict() | {"read": self.stream_idle_s})
+        # aiohttp's limit on reading starts only once the body is written, and a server may never take the body.
+        async with free_sockets, asyncio.timeout(limits_s.write and limits_s.read and limits_s.write + limits_s.read):
+            return await client.post(path, options=options, **arguments)

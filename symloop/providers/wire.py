@@ -28,6 +28,8 @@ class RequestHead:
 
 
 class Piece(NamedTuple):
+    """One block of a request, such as a tool or a part of a message, as the bytes that are sent."""
+
     kind: BlockKind
     lead: bytes
     """The JSON between the piece before and this one."""
@@ -35,13 +37,16 @@ class Piece(NamedTuple):
     mark_at: int = 0
     """How far from the end of `data` a cache marker goes; 0 where none may."""
     media: Sequence[Media] = ()
+    """The images and PDFs inside `data`, whose tokens do not follow from their bytes."""
     label: str = ""
+    """A tool's name, for reports of what changed."""
 
 
 class RequestTail(NamedTuple):
     """What can differ between two requests with the same pieces."""
 
     last: Message
+    """The last message that has any pieces."""
     output_tokens: int
     streamed: bool
     automatic: str | None
@@ -66,10 +71,12 @@ class Wire(ABC):
     own_automatic: str | None = None
     """The TTL of a top-level marker that the caller put in the options."""
     surcharges: Sequence[str] = ()
+    """The names, in `Prices.surcharges`, of the price factors that the options may bring."""
     headers: Mapping[str, str] = {}
     has_output_schema: bool = False
     """Whether the options give the reply a JSON schema, which the provider explains to the model at our cost."""
     min_output_tokens: int = 1
+    """The lowest output limit that the provider takes with these options."""
     refresh_output_tokens: int | None = None
     """The output limit of a keep-alive; None when these settings allow no cheap one."""
 
@@ -85,7 +92,7 @@ class Wire(ABC):
         """What is inserted into a piece to mark it."""
 
     @abstractmethod
-    def tail(self, finish: RequestTail) -> bytes:
+    def tail(self, tail: RequestTail) -> bytes:
         """Closes the last message and the body."""
 
 
@@ -109,6 +116,7 @@ def checked_options(options: Mapping[str, Any], refused: Collection[str]) -> dic
 
 
 def digests(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]:
+    """A short hash of each of these options that is set."""
     return {
         name: hashlib.sha256(json.dumps(options[name], sort_keys=True).encode()).hexdigest()[:8]
         for name in names
@@ -132,10 +140,12 @@ def portable_id(call_id: str) -> str:
 
 
 def cache_control(ttl: str) -> bytes:
+    """Claude's cache marker, as a field to add to a JSON object."""
     return b',"cache_control":{"type":"ephemeral"%b}' % (b"" if ttl == "5m" else b',"ttl":"%b"' % ttl.encode())
 
 
 def unpriced(option: str, model: Model) -> ConfigError:
+    """The error for an option that may change the price by an unknown amount."""
     return ConfigError(f"The price of {option} on {model.name} is unknown. Remove that option.")
 
 

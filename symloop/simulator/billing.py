@@ -11,24 +11,30 @@ from symloop.simulator.prompt import Prompt
 
 
 class Charge(NamedTuple):
+    """What one request costs, or the sum of many. Money is in picodollars."""
+
     input_pico: int = 0
     output_pico: int = 0
     tokens: int = 0
 
     @property
     def pico(self) -> int:
+        """The charge for input and output together."""
         return self.input_pico + self.output_pico
 
     def replacing(self, old: Charge, new: Charge) -> Charge:
+        """This total, with one of its charges exchanged for another."""
         return Charge(*(total - before + after for total, before, after in zip(self, old, new, strict=True)))
 
 
 def web_searches(output: Output) -> int:
+    """How many searches the provider ran for this reply."""
     kinds = [(block.get("type"), block.get("name")) for block in output.reply.blocks]
     return kinds.count(("server_tool_use", "web_search"))
 
 
 def charge_for(prompt: Prompt, receipt: Receipt, output: Output | None = None) -> Charge:
+    """The charge for a request. Without `output`, for its prompt alone."""
     output_tokens, searches = (output.tokens, web_searches(output)) if output else (0, 0)
     tokens = prompt.tokens + output_tokens
     prices = prompt.model.prices

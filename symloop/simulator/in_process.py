@@ -11,6 +11,8 @@ from symloop.simulator.wire import Handler, Response
 
 
 class Transport(httpx2.AsyncBaseTransport):
+    """Passes each request to a handler, with no socket."""
+
     def __init__(self, handle: Handler) -> None:
         self._handle = handle
 

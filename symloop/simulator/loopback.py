@@ -20,6 +20,7 @@ _BACKLOG = 2048
 
 @contextmanager
 def serve(handle: Handler, port: int) -> Iterator[str]:
+    """Serve until the block ends, and give the URL."""
     try:
         listener = socket.create_server(("127.0.0.1", port), backlog=_BACKLOG)
     except (OSError, OverflowError) as error:

@@ -17,6 +17,8 @@ _PIECE_CHARACTERS, _MOST_PIECES = 12, 1000
 
 
 class MadeCall(NamedTuple):
+    """A tool call as the model wrote it, with its id."""
+
     id: str
     name: str
     arguments: str
@@ -24,6 +26,8 @@ class MadeCall(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Output:
+    """What the model wrote for one request, in no protocol's words."""
+
     id: str
     reply: Reply
     thinking: str | None
@@ -36,8 +40,11 @@ class Output:
 
 
 def generate(reply: Reply, prompt: Prompt, call_prefix: str) -> Output:
+    """Play a scripted reply. `call_prefix` starts the ids of its tool calls."""
     if prompt.prewarm:
-        return Output("", Reply(), None, "", [], "max_tokens", 0, 0)
+        return Output(
+            id="", reply=Reply(), thinking=None, text="", calls=[], stop="max_tokens", tokens=0, thinking_tokens=0
+        )
     arguments = [
         call.arguments if isinstance(call.arguments, str) else compact(dict(call.arguments)) for call in reply.calls
     ]
@@ -57,7 +64,16 @@ def generate(reply: Reply, prompt: Prompt, call_prefix: str) -> Output:
         for number, (call, written) in enumerate(zip(reply.calls, arguments, strict=False))
     ]
     thought = None if reply.thinking is None else thinking
-    return Output(own_id, reply, thought, text, calls, stop, tokens, min(tokens, prompt.count.text(thinking)))
+    return Output(
+        id=own_id,
+        reply=reply,
+        thinking=thought,
+        text=text,
+        calls=calls,
+        stop=stop,
+        tokens=tokens,
+        thinking_tokens=min(tokens, prompt.count.text(thinking)),
+    )
 
 
 def pieces(text: str) -> list[str]:

@@ -22,6 +22,8 @@ _MANAGED_TTL, _MANAGED_MIN_TOKENS, _MANAGED_STEP_TOKENS = "5m", 1024, 128
 
 
 class Block(Protocol):
+    """What the cache needs to know of one block of a prompt."""
+
     @property
     def digest(self) -> Hashable:
         """Names the whole prefix through this block."""

@@ -18,6 +18,8 @@ _TOOL_GUIDE_TOKENS = 320
 
 
 class Prefix(NamedTuple):
+    """A prompt up to the end of one block, as the cache sees it."""
+
     digest: int
     tokens: int
     position: int
@@ -79,6 +81,7 @@ class Prompt:
         self._blocks.append(((self._role, content), self._tokens, self._position))
 
     def add_text(self, text: str) -> None:
+        """Add a block that is compared and counted by its text."""
         self.add(text, self.count.text(text))
 
     def skip(self) -> None:
@@ -86,6 +89,7 @@ class Prompt:
         self._blocks.append((None, self._tokens, self._position))
 
     def mark(self, ttl: str) -> None:
+        """Put a cache marker on the last block."""
         self.markers.append((len(self) - 1, ttl))
 
     def depend_on(self, settings: object, *, since: int | None = None, tokens: int = 0) -> None:
@@ -95,6 +99,7 @@ class Prompt:
         self._tokens += tokens
 
     def prefixes(self) -> list[Prefix]:
+        """The prefix that ends at each block."""
         digest, prefixes = 0, []
         for index, (content, tokens, position) in enumerate(self._blocks):
             if index in self._settings:

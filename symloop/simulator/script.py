@@ -128,6 +128,7 @@ Script = Sequence[Item] | Callable[[Request], Item | Awaitable[Item]]
 
 
 def as_reply(item: object) -> Reply:
+    """The model's turn that an item of a script stands for."""
     match item:
         case Reply():
             return item

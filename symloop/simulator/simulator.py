@@ -17,7 +17,7 @@ from symloop.clock import SYSTEM_CLOCK, Clock
 from symloop.errors import ConfigError
 from symloop.models import Model, find_model
 from symloop.money import to_usd
-from symloop.simulator.apis.base import Api, Turn, require
+from symloop.simulator.apis.base import Api, Exchange, require
 from symloop.simulator.apis.routes import Routes, model_list
 from symloop.simulator.billing import Charge, charge_for
 from symloop.simulator.output import generate
@@ -37,7 +37,7 @@ _NO_CHARGE = Charge()
 
 
 @dataclass(slots=True)
-class _Tab:
+class _Accepted:
     """A request that was accepted, and what stands on the bill for it."""
 
     prompt: Prompt
@@ -109,6 +109,7 @@ class Simulator:
 
     @property
     def input_bill(self) -> Decimal:
+        """The part of the bill that is for prompts, cache reads and writes included."""
         return to_usd(self._total.input_pico)
 
     @property
@@ -125,16 +126,19 @@ class Simulator:
         return httpx2.AsyncClient(transport=Transport(self._handle), base_url=_IN_PROCESS_URL, timeout=600)
 
     def anthropic(self) -> AsyncAnthropic:
+        """The SDK's client for the Claude API, connected in process."""
         import anthropic
 
         return anthropic.AsyncAnthropic(api_key=_KEY, **self._connection())
 
     def openai(self) -> AsyncOpenAI:
+        """The SDK's client for OpenAI, connected in process."""
         import openai
 
         return openai.AsyncOpenAI(api_key=_KEY, **self._connection("/v1"))
 
     def openrouter(self) -> AsyncOpenAI:
+        """OpenAI's client, pointed at OpenRouter's path and connected in process."""
         return self.openai().with_options(base_url=f"{_IN_PROCESS_URL}/api/v1")
 
     def bedrock(self) -> AsyncAnthropicBedrock:
@@ -144,6 +148,7 @@ class Simulator:
         return anthropic.AsyncAnthropicBedrock(aws_region="us-east-1", api_key=_KEY, **self._connection())
 
     def vertex(self) -> AsyncAnthropicVertex:
+        """The SDK's client for Claude on Vertex, connected in process."""
         import anthropic
 
         return anthropic.AsyncAnthropicVertex(region="global", project_id=_KEY, access_token=_KEY, **self._connection())
@@ -213,25 +218,25 @@ class Simulator:
     async def _answer(self, api: Api, prompt: Prompt) -> Response:
         item = DEFAULT_REPLY if prompt.prewarm else self._next_item(prompt.request)
         _raise_status(item)
-        tab = self._accept(api, prompt)
+        accepted = self._accept(api, prompt)
         if inspect.isawaitable(item):
             item = await item
             try:
                 _raise_status(item)
             except Rejection:
-                self._charge(tab, _NO_CHARGE)
+                self._charge(accepted, _NO_CHARGE)
                 raise
         output = generate(as_reply(item), prompt, api.call_prefix)
         prompt.request.output_tokens = output.tokens
-        self._charge(tab, _NO_CHARGE if api.is_free(output) else charge_for(prompt, tab.receipt, output))
+        self._charge(accepted, _NO_CHARGE if api.is_free(output) else charge_for(prompt, accepted.receipt, output))
         try:
             # Even with no latency, requests that were sent together all look at the cache before any has written.
             await (self.clock.sleep(self.latency_s) if self.latency_s else asyncio.sleep(0))
         finally:
             with self._lock:
-                tab.cache.publish(tab.receipt)
-        turn = Turn(f"{next(self._numbers):024d}", prompt, tab.receipt, output, tab.charge)
-        return api.respond(turn, item if isinstance(item, Fault) else None)
+                accepted.cache.publish(accepted.receipt)
+        exchange = Exchange(f"{next(self._numbers):024d}", prompt, accepted.receipt, output, accepted.charge)
+        return api.respond(exchange, item if isinstance(item, Fault) else None)
 
     def _next_item(self, request: Request) -> Item | Awaitable[Item]:
         if callable(self._script):
@@ -239,7 +244,7 @@ class Simulator:
         with self._lock:
             return self._script.pop(0) if self._script else DEFAULT_REPLY
 
-    def _accept(self, api: Api, prompt: Prompt) -> _Tab:
+    def _accept(self, api: Api, prompt: Prompt) -> _Accepted:
         request, prefixes = prompt.request, prompt.prefixes()
         with self._lock:
             key = prompt.model, api.host(prompt)
@@ -254,14 +259,16 @@ class Simulator:
             )
         request.input_tokens, request.read_tokens = prompt.tokens, receipt.read
         request.write_tokens = sum(receipt.written.values())
-        tab = _Tab(prompt, cache, receipt._replace(uncached=prompt.tokens - receipt.read - request.write_tokens))
-        self._charge(tab, charge_for(prompt, tab.receipt))
-        return tab
+        accepted = _Accepted(
+            prompt, cache, receipt._replace(uncached=prompt.tokens - receipt.read - request.write_tokens)
+        )
+        self._charge(accepted, charge_for(prompt, accepted.receipt))
+        return accepted
 
-    def _charge(self, tab: _Tab, charge: Charge) -> None:
+    def _charge(self, accepted: _Accepted, charge: Charge) -> None:
         with self._lock:
-            self._total = self._total.replacing(tab.charge, charge)
-        tab.charge, tab.prompt.request.cost = charge, to_usd(charge.pico)
+            self._total = self._total.replacing(accepted.charge, charge)
+        accepted.charge, accepted.prompt.request.cost = charge, to_usd(charge.pico)
 
 
 def _raise_status(item: object) -> None:

@@ -18,6 +18,8 @@ _PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
 
 @dataclass(frozen=True, slots=True)
 class Counter:
+    """Counts the tokens of text, images and PDFs for one model."""
+
     bytes_per_token: float
     rules: Rules
 

@@ -34,6 +34,8 @@ class Rejection(Exception):
 
 @dataclass(slots=True)
 class Response:
+    """An HTTP response, and how its delivery ends."""
+
     chunks: Sequence[bytes]
     status: int = 200
     content_type: str = "application/json"
@@ -43,6 +45,7 @@ class Response:
 
     @classmethod
     def of(cls, document: object, status: int = 200) -> Response:
+        """A whole JSON response."""
         return cls([json.dumps(document).encode()], status)
 
 

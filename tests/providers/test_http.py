@@ -1,9 +1,10 @@
-"""Our HTTP client under the real SDK, against a loopback server."""
+"""The clients that we make, against a loopback server."""
 
 import gzip
 import json
 import socket
 
+import aiohttp
 import anthropic
 import pytest
 from aiohttp import web
@@ -11,8 +12,8 @@ from aiohttp.test_utils import TestServer as Server
 
 from symloop import Agent, ConfigError, ProviderError
 from symloop.events import CallFailed
-from symloop.providers import Anthropic
-from symloop.providers.http import http_client
+from symloop.providers import Anthropic, connections
+from symloop.providers.connections import http_client
 from symloop.simulator import Fault
 from tests.kit import MODEL_ID, of_type
 from tests.providers.kit import ask
@@ -117,3 +118,23 @@ async def test_a_server_that_stops_reading_a_large_body_is_a_time_out():
 def test_a_base_url_that_the_sdk_would_mangle_is_refused(url):
     with pytest.raises(ConfigError, match="user name or a query"):
         agent_at(url)
+
+
+async def test_connections_have_tcp_keep_alive_and_claudes_streams_have_the_sdks_idle_limit(served, monkeypatch):
+    options, read_limits_s, request = [], [], aiohttp.ClientSession.request
+
+    def recording_socket(address):
+        options.append((made := keep_alive_socket(address)).getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE))
+        return made
+
+    def recording_request(session, **given):
+        read_limits_s.append(given["timeout"].sock_read)
+        return request(session, **given)
+
+    keep_alive_socket = connections._keep_alive_socket
+    monkeypatch.setattr(connections, "_keep_alive_socket", recording_socket)
+    monkeypatch.setattr(aiohttp.ClientSession, "request", recording_request)
+    for streamed in (False, True):
+        await ask(Agent(model=Anthropic(MODEL_ID)), "Hi", streamed=streamed)
+    assert options and all(options)
+    assert read_limits_s == [600, 300]

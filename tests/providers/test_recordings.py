@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletionChunk
 from symloop import Usage
 from symloop.messages import Message, Stop, Text, Thinking, ToolCall, ToolResult, ToolSpec
 from symloop.providers import Anthropic, OpenAI, OpenAIChat, OpenRouter
-from symloop.providers.base import Request
+from symloop.providers.base import WireRequest
 from symloop.providers.wire import RequestHead, RequestTail
 from symloop.runtime.prompt import Prompt
 from tests.agent.test_stream_decoding import Deltas
@@ -28,7 +28,7 @@ async def decoded_streams(shared_data, protocol, kind):
     assert len(listed) == len(list((folder / protocol).glob("*.sse"))) > 5
     for entry in listed:
         body, deltas = (folder / entry["file"]).read_bytes(), Deltas()
-        reply = await kind(entry["model"], answering(body)[0]).send(Request([b"{}"], {}, True), deltas)
+        reply = await kind(entry["model"], answering(body)[0]).send(WireRequest([b"{}"], {}, True), deltas)
         assert (reply.stop, len(reply.message.calls)) == (Stop.TOOL_USE, entry["tool_calls"]), entry["file"]
         assert isinstance(reply.message.blocks[0], Thinking) == entry["thinking"], entry["file"]
         assert "".join(deltas.texts) == reply.message.text

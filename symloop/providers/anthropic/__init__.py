@@ -9,8 +9,14 @@ from symloop.providers.anthropic.replies import MessageAssembler, read_message
 from symloop.providers.anthropic.requests import MessagesWire
 from symloop.providers.base import Progress, WireRequest
 from symloop.providers.sdk import Assembler, SdkProvider
-from symloop.providers.unstated import with_stated_ttl
 from symloop.providers.wire import RequestHead, Wire
+
+# The clients for AWS, Foundry and Google Cloud reach Anthropic's own API, under its own rules, and are not listed.
+_PLATFORM_BY_CLIENT = {
+    "AsyncAnthropicBedrock": "bedrock",
+    "AsyncAnthropicBedrockMantle": "bedrock",
+    "AsyncAnthropicVertex": "vertex",
+}
 
 
 class Anthropic(SdkProvider):
@@ -26,10 +32,19 @@ class Anthropic(SdkProvider):
         *("model", "tools", "system", "messages"),
         *("thinking", "tool_choice", "output_config", "anthropic_version"),
     )
+    body_editing_clients = tuple(_PLATFORM_BY_CLIENT)
+    stream_idle_s = 300
 
     def platform_name(self) -> str:
-        # The clients for AWS, Foundry and Google Cloud reach Anthropic's own API, under its own rules.
-        return next((cloud.lower() for cloud in ("Bedrock", "Vertex") if cloud in self.client_classes), self.platform)
+        return next((cloud for name, cloud in _PLATFORM_BY_CLIENT.items() if self.client_is(name)), self.platform)
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        client = self.client
+        if type(client) is not self.sdk.AsyncAnthropic or client.api_key or client.auth_token or client.credentials:
+            return  # The clouds' clients find their own credentials.
+        if not {"authorization", "x-api-key"} & {name.lower() for name in client.default_headers}:
+            raise self.missing_key()
 
     def make_wire(self, head: RequestHead) -> Wire:
         return MessagesWire(self.model, head)
@@ -38,4 +53,4 @@ class Anthropic(SdkProvider):
         return MessageAssembler(progress)
 
     def read_reply(self, response: Any, request: WireRequest) -> Reply:
-        return with_stated_ttl(read_message(response, self.model.platform), request, "1h")
+        return read_message(response, self.model.platform)

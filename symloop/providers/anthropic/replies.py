@@ -26,6 +26,7 @@ _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 
 
 def read_message(response: dict[str, Any], platform: str) -> Reply:
+    """The reply in a whole response of the Messages API."""
     if response.get("type") == "error":
         raise reported_after_200(response, to_json(response))
     usage = Usage.from_anthropic(response["usage"]) if response.get("usage") else None
@@ -55,6 +56,8 @@ def _block(raw: dict[str, Any]) -> Block:
 
 
 class MessageAssembler:
+    """Rebuilds a whole message from the events of its stream."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._message: dict[str, Any] = {}

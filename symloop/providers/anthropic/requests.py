@@ -31,6 +31,8 @@ _FREE_OF_CHARGE = {"speed:standard", "inference_geo:global"}
 
 
 class MessagesWire(Wire):
+    """The Messages API: one piece for each tool, each layer of instructions and each content block."""
+
     def __init__(self, model: Model, request_head: RequestHead) -> None:
         super().__init__(model)
         self._read_options(checked_options(request_head.options, _REFUSED))
@@ -39,11 +41,15 @@ class MessagesWire(Wire):
         for index, spec in enumerate(request_head.tools):
             # A deferred tool is outside the prefix, and may not be marked.
             markable = not (spec.native or {}).get("defer_loading")
-            head.append(Piece("tool", b"," if index else lead + b',"tools":[', _tool(spec), markable, label=spec.name))
+            head.append(
+                Piece(
+                    "tool", b"," if index else lead + b',"tools":[', _tool(spec), mark_at=int(markable), label=spec.name
+                )
+            )
         lead = b"]" if head else lead
         for index, text in enumerate(request_head.instructions):
             data = json_bytes(_content(Text(text)))
-            head.append(Piece("instructions", b"," if index else lead + b',"system":[', data, 1))
+            head.append(Piece("instructions", b"," if index else lead + b',"system":[', data, mark_at=1))
         self._open_messages = (b"]" if head else lead) + b',"messages":['
 
     def _read_options(self, options: dict[str, Any]) -> None:
@@ -57,6 +63,7 @@ class MessagesWire(Wire):
             options.setdefault("anthropic_version", "bedrock-2023-05-31")
         self.options = options
         self._options = members(options)
+        self.has_output_schema = "format" in nested(options, "output_config")
         self.settings = digests(options, _BREAK_THE_CACHE)
         self.surcharges = [f"{name}:{options[name]}" for name in ("speed", "inference_geo") if name in options]
         prices = self.model.prices
@@ -87,12 +94,12 @@ class MessagesWire(Wire):
     def marker(self, ttl: str) -> bytes:
         return cache_control(ttl)
 
-    def tail(self, finish: RequestTail) -> bytes:
+    def tail(self, tail: RequestTail) -> bytes:
         return b']}]%b%b,"max_tokens":%d%b}' % (
             self._options,
-            cache_control(finish.automatic) if finish.automatic else b"",
-            finish.output_tokens,
-            b',"stream":true' if finish.streamed else b"",
+            cache_control(tail.automatic) if tail.automatic else b"",
+            tail.output_tokens,
+            b',"stream":true' if tail.streamed else b"",
         )
 
 
@@ -111,20 +118,19 @@ def _piece(block: Block, lead: bytes, role: str, is_ours: bool, stale: bool) -> 
                 "content": content or [_content(part) for part in block.content],
             }
             media = [part for part in block.content if isinstance(part, Media)]
-            return Piece(
-                "tool_result", lead, json_bytes(result | {"is_error": True} if block.is_error else result), 1, media
-            )
+            data = json_bytes(result | {"is_error": True} if block.is_error else result)
+            return Piece("tool_result", lead, data, mark_at=1, media=media)
         case ToolCall():
             call_id = portable_id(block.id)
             if is_ours and block.native and call_id == block.id:
-                return Piece("tool_use", lead, block.native.encode(errors="replace"), 1)
+                return Piece("tool_use", lead, block.native.encode(errors="replace"), mark_at=1)
             call = {"type": "tool_use", "id": call_id, "name": block.name, "input": block.arguments}
-            return Piece("tool_use", lead, json_bytes(call), 1)
+            return Piece("tool_use", lead, json_bytes(call), mark_at=1)
         case Text() if block.text if is_ours else block.text.strip():  # Blank text is refused, unless Claude wrote it.
             data = block.native.encode(errors="replace") if is_ours and block.native else json_bytes(_content(block))
-            return Piece("user" if role == "user" else "text", lead, data, not block.text.isspace())
+            return Piece("user" if role == "user" else "text", lead, data, mark_at=0 if block.text.isspace() else 1)
         case Media():
-            return Piece("user", lead, json_bytes(_content(block)), 1, (block,))
+            return Piece("user", lead, json_bytes(_content(block)), mark_at=1, media=(block,))
         case Thinking() if is_ours and not stale:
             return Piece("thinking", lead, block.native.encode(errors="replace"))
         case Opaque() if is_ours:

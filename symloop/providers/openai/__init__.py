@@ -11,7 +11,6 @@ from symloop.providers.openai.chat_requests import ChatWire
 from symloop.providers.openai.responses_replies import ResponseAssembler, read_response
 from symloop.providers.openai.responses_requests import ResponsesWire
 from symloop.providers.sdk import Assembler, SdkProvider
-from symloop.providers.unstated import with_stated_ttl
 from symloop.providers.wire import RequestHead, Wire
 
 
@@ -20,13 +19,14 @@ class _OnOpenAISdk(SdkProvider):
     client_name = "AsyncOpenAI"
     environment_prefix = "OPENAI_"
     default_url = "https://api.openai.com/v1"
+    body_editing_clients = ("AsyncAzureOpenAI", "AsyncBedrockOpenAI")
 
     def client_settings(self) -> dict[str, Any]:
         if self._api_key or self._variable("API_KEY"):
             return super().client_settings()
         if self.url == self.default_url:
             raise self.missing_key()
-        return self.isolated(self.url, None)
+        return self.isolated_settings(self.url, None)
 
 
 class OpenAI(_OnOpenAISdk):
@@ -44,7 +44,7 @@ class OpenAI(_OnOpenAISdk):
         return ResponseAssembler(progress)
 
     def read_reply(self, response: Any, request: WireRequest) -> Reply:
-        return with_stated_ttl(read_response(response, self.platform, request), request, "12h")
+        return read_response(response, self.platform, request)
 
 
 class OpenAIChat(_OnOpenAISdk):

@@ -28,6 +28,7 @@ _DETAIL_TEXTS = ("text", "summary")
 
 
 def read_completion(response: dict[str, Any], platform: str, request: WireRequest) -> Reply:
+    """The reply in a whole response of Chat Completions."""
     if response.get("error"):
         raise reported_after_200(response, to_json(response["error"]))
     choice = response["choices"][0]
@@ -55,6 +56,8 @@ def _text(content: str | list[dict[str, Any]] | None) -> str:
 
 
 class CompletionAssembler:
+    """Rebuilds a whole completion from the chunks of its stream."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._has_begun = False

@@ -1,4 +1,4 @@
-"""WireRequest bodies of Chat Completions."""
+"""Request bodies of Chat Completions."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _UNSIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_sig
 
 
 class ChatWire(OpenAIWire):
+    """Chat Completions, as OpenAI and compatible servers take it."""
+
     list_name = b"messages"
     text_type = "text"
 
@@ -54,7 +56,7 @@ class ChatWire(OpenAIWire):
                 attached += [Text(f"The files of the result of {call_id}:"), *media]
             fields = {"role": "tool", "tool_call_id": call_id}
             pieces.append(self.result(fields, "content", texts, is_error=result.is_error, can_mark=can_mark))
-        return pieces + self.said("tool_result", "user", attached)
+        return pieces + self.message_pieces("tool_result", "user", attached)
 
     def assistant(self, message: Message, *, is_replayed: bool) -> list[Piece]:
         text, calls, rules = message.text, message.calls, self.model.rules
@@ -67,7 +69,9 @@ class ChatWire(OpenAIWire):
         elif calls and "echo_reasoning" in rules.quirks:
             pieces.append(Piece("thinking", b"", b',"reasoning_content":""'))
         if text.strip() and "text" in rules.markable:
-            pieces.append(Piece("text", b"", b',"content":[%b]' % json_bytes(self.part(Text(text))), len(b"}]")))
+            pieces.append(
+                Piece("text", b"", b',"content":[%b]' % json_bytes(self.part(Text(text))), mark_at=len(b"}]"))
+            )
         elif text.strip():
             pieces.append(Piece("text", b"", b',"content":' + json_bytes(text)))
         open_calls = b',"tool_calls":[' if text.strip() else b',"content":null,"tool_calls":['
@@ -85,8 +89,8 @@ class ChatWire(OpenAIWire):
         made = {"name": call.name, "arguments": arguments(call)}
         return json_bytes({"id": self.call_id(call.id), "type": "function", "function": made, **echoed})
 
-    def closing_fields(self, finish: RequestTail) -> dict[str, Any]:
+    def closing_fields(self, tail: RequestTail) -> dict[str, Any]:
         # A server that ignored the limit's name would write past the hold, and many know only the older one.
-        limit = {"max_completion_tokens" if self.is_openai else "max_tokens": finish.output_tokens}
-        streaming = {"stream": True, "stream_options": {"include_usage": True}} if finish.streamed else {}
-        return self.cache_fields(finish) | limit | streaming
+        limit = {"max_completion_tokens" if self.is_openai else "max_tokens": tail.output_tokens}
+        streaming = {"stream": True, "stream_options": {"include_usage": True}} if tail.streamed else {}
+        return self.cache_fields(tail) | limit | streaming

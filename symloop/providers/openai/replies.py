@@ -7,12 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from symloop.messages import Block, Message, Reply, Stop, ToolCall, clean, json_bytes, to_json
+from symloop.messages import Block, Message, Reply, Stop, ToolCall, clean, to_json
 from symloop.providers.base import WireRequest
 from symloop.usage import Usage
-
-# An id this long is random. A shorter one may be a counter that starts again with each reply.
-_RANDOM_ID_CHARS = 24
 
 
 def tool_call(call_id: object, name: str, arguments: object, native: str | None) -> ToolCall:
@@ -29,6 +26,7 @@ def reply_of(
     platform: str,
     request: WireRequest,
 ) -> Reply:
+    """A reply with these blocks, and with the response's usage and service tier."""
     usage = parse_usage(response["usage"]) if response.get("usage") else None
     if usage and (tier := response.get("service_tier")) not in (None, "default"):
         usage = replace(usage, surcharges=(f"service_tier:{tier}",))
@@ -41,7 +39,7 @@ def _with_distinct_ids(blocks: Iterable[Block], request: WireRequest) -> tuple[B
     distinct, seen = [], {""}
     for block in blocks:
         if isinstance(block, ToolCall):
-            if block.id in seen or (len(block.id) < _RANDOM_ID_CHARS and json_bytes(block.id) in request.body):
+            if block.id in seen or block.id in request.call_ids:
                 block = replace(block, id=os.urandom(5).hex()[:9])  # The one length that Mistral accepts.
             seen.add(block.id)
         distinct.append(block)

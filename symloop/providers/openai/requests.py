@@ -56,16 +56,26 @@ class OpenAIWire(Wire):
         self.read_options(options, head)
         self._hold_for_tier(options)
         self.settings = digests(options, _BREAK_THE_CACHE)
+        output_format = options.get("response_format") or nested(options, "text").get("format")
+        self.has_output_schema = isinstance(output_format, dict) and output_format.get("type") == "json_schema"
         self._own_key = options.get("prompt_cache_key")
         self._options = members({name: value for name, value in options.items() if name != "prompt_cache_key"})
 
         start = b'{"model":' + json_bytes(model.id)
         tools = [
-            Piece("tool", b"," if index else start + b',"tools":[', json_bytes(self.tool(spec)), 1, label=spec.name)
+            Piece(
+                "tool",
+                b"," if index else start + b',"tools":[',
+                json_bytes(self.tool(spec)),
+                mark_at=1,
+                label=spec.name,
+            )
             for index, spec in enumerate(head.tools)
         ]
         open_list = b'%b,"%b":[' % (b"]" if tools else start, self.list_name)
-        layers = self.said("instructions", self.instructions_role(), [Text(text) for text in head.instructions])
+        layers = self.message_pieces(
+            "instructions", self.instructions_role(), [Text(text) for text in head.instructions]
+        )
         self.head = tools + _after(open_list, layers)
         self._before_messages = b"," if layers else open_list
 
@@ -74,10 +84,12 @@ class OpenAIWire(Wire):
         """Check the options, and put them in this protocol's words."""
 
     @abstractmethod
-    def tool(self, spec: ToolSpec) -> object: ...
+    def tool(self, spec: ToolSpec) -> object:
+        """A tool's definition in this protocol."""
 
     @abstractmethod
-    def media(self, media: Media) -> dict[str, Any]: ...
+    def media(self, media: Media) -> dict[str, Any]:
+        """An image or a PDF as a content part."""
 
     @abstractmethod
     def assistant(self, message: Message, *, is_replayed: bool) -> list[Piece]:
@@ -87,7 +99,8 @@ class OpenAIWire(Wire):
     def results(self, results: Sequence[ToolResult]) -> list[Piece]: ...
 
     @abstractmethod
-    def closing_fields(self, finish: RequestTail) -> dict[str, Any]: ...
+    def closing_fields(self, tail: RequestTail) -> dict[str, Any]:
+        """The fields that end the body: cache options, the output limit and streaming."""
 
     def read_thinking(self, options: dict[str, Any]) -> None:
         """OpenAI has no such field, and its models reason as their effort says. Other servers have one of their own."""
@@ -97,6 +110,7 @@ class OpenAIWire(Wire):
             del options["thinking"]
 
     def instructions_role(self) -> str:
+        """The role of the message that carries the instructions."""
         return "system"
 
     def encode(self, message: Message, previous: Message | None, *, stale: bool) -> list[Piece]:
@@ -104,22 +118,22 @@ class OpenAIWire(Wire):
             pieces = self.assistant(message, is_replayed=message.origin == self.model.platform and not stale)
         else:
             parts = [block for block in message.blocks if isinstance(block, Media) or _has_text(block)]
-            pieces = self.results(message.results) + self.said("user", "user", parts)
+            pieces = self.results(message.results) + self.message_pieces("user", "user", parts)
         return pieces if previous else _after(self._before_messages, pieces)
 
     def marker(self, ttl: str) -> bytes:
         return b',"prompt_cache_breakpoint":{"mode":"explicit","ttl":"%b"}' % ttl.encode()
 
-    def tail(self, finish: RequestTail) -> bytes:
-        return b"]%b%b}" % (self._options, members(self._cache_key(finish.tenant) | self.closing_fields(finish)))
+    def tail(self, tail: RequestTail) -> bytes:
+        return b"]%b%b}" % (self._options, members(self._cache_key(tail.tenant) | self.closing_fields(tail)))
 
-    def cache_fields(self, finish: RequestTail) -> dict[str, Any]:
+    def cache_fields(self, tail: RequestTail) -> dict[str, Any]:
         """The provider's own marker would write all that follows ours, so beside them it is off unless asked for."""
-        if finish.automatic:
-            return {"prompt_cache_options": {"mode": "implicit", "ttl": finish.automatic}}
-        return {"prompt_cache_options": {"mode": "explicit"}} if finish.is_placed else {}
+        if tail.automatic:
+            return {"prompt_cache_options": {"mode": "implicit", "ttl": tail.automatic}}
+        return {"prompt_cache_options": {"mode": "explicit"}} if tail.is_placed else {}
 
-    def said(self, kind: BlockKind, role: str, parts: Sequence[Any]) -> list[Piece]:
+    def message_pieces(self, kind: BlockKind, role: str, parts: Sequence[Any]) -> list[Piece]:
         """A message, with a piece for each part. Where nothing is marked, text is a string, which all servers take."""
         is_plain = not self.model.rules.slots and all(isinstance(part, Text) for part in parts)
         opening = b'{"role":"%b","content":' % role.encode()
@@ -130,7 +144,7 @@ class OpenAIWire(Wire):
             data = json_bytes(part.text)[1:-1] if is_plain else json_bytes(self.part(part))
             media = (part,) if isinstance(part, Media) else ()
             mark_at = 0 if is_plain else len(end) + 1
-            pieces.append(Piece(kind, b"," if number == 1 else b"", start + data + end, mark_at, media))
+            pieces.append(Piece(kind, b"," if number == 1 else b"", start + data + end, mark_at=mark_at, media=media))
         return pieces
 
     def can_mark(self, results: Sequence[ToolResult]) -> bool:
@@ -145,12 +159,14 @@ class OpenAIWire(Wire):
         if not media and not can_mark:
             return Piece("tool_result", b",", json_bytes({**fields, name: "Error: " * is_error + text}))
         content = [self.part(part) for part in [Text("Error:")] * is_error + list(parts or [Text("")])]
-        return Piece("tool_result", b",", json_bytes({**fields, name: content}), len(b"}]}"), media)
+        return Piece("tool_result", b",", json_bytes({**fields, name: content}), mark_at=len(b"}]}"), media=media)
 
     def part(self, part: Text | Media) -> dict[str, Any]:
+        """Text or media as a content part."""
         return {"type": self.text_type, "text": part.text} if isinstance(part, Text) else self.media(part)
 
     def call_id(self, call_id: str) -> str:
+        """A tool call's id as this server takes it."""
         # Some open models read the tool's name from the id, so other servers get theirs back untouched.
         return portable_id(call_id) if self.is_openai or self.model.rules.slots else call_id
 
@@ -178,6 +194,7 @@ class OpenAIWire(Wire):
 
 
 def function(spec: ToolSpec) -> dict[str, Any]:
+    """The fields that describe a function on both protocols."""
     described = {"description": spec.description} if spec.description else {}
     return {"name": spec.name, **described, "parameters": spec.schema}
 
@@ -188,10 +205,12 @@ def arguments(call: ToolCall) -> str:
 
 
 def data_url(media: Media) -> str:
+    """The file as a `data:` URL."""
     return f"data:{media.media_type};base64,{b64encode(media.data).decode()}"
 
 
 def pdf_file(media: Media) -> dict[str, str]:
+    """The fields that carry a PDF on both protocols."""
     return {"filename": "document.pdf", "file_data": data_url(media)}
 
 

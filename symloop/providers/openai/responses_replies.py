@@ -18,6 +18,7 @@ _INCOMPLETE = {
 
 
 def read_response(response: dict[str, Any], platform: str, request: WireRequest) -> Reply:
+    """The reply in a whole response of the Responses API."""
     if response.get("error") or response.get("status") == "failed":
         raise reported_after_200(response, to_json(response.get("error") or "The response failed."))
     items = response["output"]

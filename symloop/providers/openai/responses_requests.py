@@ -1,4 +1,4 @@
-"""WireRequest bodies of the Responses API."""
+"""Request bodies of the Responses API."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from symloop.providers.wire import Piece, RequestHead, RequestTail, nested, unpr
 
 
 class ResponsesWire(OpenAIWire):
+    """The Responses API. Every request carries the whole history, so nothing needs to be stored at OpenAI."""
+
     list_name = b"input"
     text_type = "input_text"
     min_output_tokens = LEAST_OUTPUT_TOKENS
@@ -81,9 +83,9 @@ class ResponsesWire(OpenAIWire):
                 return Piece("other", b",", block.native.encode(errors="replace"))
         return None
 
-    def closing_fields(self, finish: RequestTail) -> dict[str, Any]:
-        fields = self.cache_fields(finish)
-        if not finish.output_tokens:
+    def closing_fields(self, tail: RequestTail) -> dict[str, Any]:
+        fields = self.cache_fields(tail)
+        if not tail.output_tokens:
             fields.setdefault("prompt_cache_options", {})["prewarm"] = True
-        fields["max_output_tokens"] = max(finish.output_tokens, LEAST_OUTPUT_TOKENS)
-        return fields | {"stream": True} if finish.streamed else fields
+        fields["max_output_tokens"] = max(tail.output_tokens, LEAST_OUTPUT_TOKENS)
+        return fields | {"stream": True} if tail.streamed else fields

@@ -19,7 +19,7 @@ _GARBAGE = '{"type": <garbled'
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class Exchange:
     """A request that was served."""
 
     id: str
@@ -35,6 +35,8 @@ class Turn:
 
 
 class Api(ABC):
+    """One protocol: how it reads a request, and how it writes an answer, a stream or an error."""
+
     platform: str
     call_prefix = "call_"
     stream_type = "text/event-stream"
@@ -44,21 +46,23 @@ class Api(ABC):
         """Fill the prompt from its request, or raise the provider's `Rejection`."""
 
     @abstractmethod
-    def document(self, turn: Turn) -> Json:
+    def document(self, exchange: Exchange) -> Json:
         """The whole answer."""
 
     @abstractmethod
-    def events(self, turn: Turn) -> tuple[list[Json | str], list[Json | str]]:
+    def events(self, exchange: Exchange) -> tuple[list[Json | str], list[Json | str]]:
         """The answer as a stream: the events with its content, and those that close it."""
 
     @abstractmethod
-    def error(self, rejection: Rejection) -> Json: ...
+    def error(self, rejection: Rejection) -> Json:
+        """The body of an error response."""
 
     @abstractmethod
     def late_error(self, error_type: str) -> Json:
         """An error after HTTP 200."""
 
     def model_id(self, request: Request, route: Mapping[str, str]) -> str:
+        """The model that the path or the body names."""
         model_id = route.get("model") or request.body.get("model")
         require(isinstance(model_id, str) and model_id, "model: Field required")
         return str(model_id)
@@ -68,6 +72,7 @@ class Api(ABC):
         return {"input_tokens": prompt.tokens}
 
     def is_free(self, output: Output) -> bool:
+        """Whether the provider waives the charge for this reply."""
         return False
 
     def host(self, prompt: Prompt) -> int:
@@ -75,30 +80,34 @@ class Api(ABC):
         return 0
 
     def frame(self, event: Json | str) -> bytes:
+        """One event of a stream, as bytes."""
         if isinstance(event, str):
             return f"data: {event}\n\n".encode()
         name = f"event: {event['type']}\n" if "type" in event else ""
         return f"{name}data: {json.dumps(event)}\n\n".encode()
 
     def garbled_frame(self, text: str) -> bytes:
+        """An event whose data is this broken text."""
         return self.frame(text)
 
     def refuse(self, rejection: Rejection) -> Response:
+        """The whole error response."""
         response = Response.of(self.error(rejection), rejection.status)
         if rejection.retry_after_s is not None:
             response.headers["retry-after"] = f"{rejection.retry_after_s:g}"
         return response
 
-    def respond(self, turn: Turn, fault: Fault | None) -> Response:
+    def respond(self, exchange: Exchange, fault: Fault | None) -> Response:
+        """The answer, whole or streamed as it was asked for, and broken as the fault says."""
         if fault and fault.kind == "gateway":
             page = f"<html><body><h1>{fault.http_status} Gateway Error</h1></body></html>"
             return Response([page.encode()], fault.http_status, "text/html")
         if fault and fault.kind == "disconnect":
             return Response([], ending="unanswered")
-        return self._stream(turn, fault) if turn.prompt.stream else self._whole(turn, fault)
+        return self._stream(exchange, fault) if exchange.prompt.stream else self._whole(exchange, fault)
 
-    def _whole(self, turn: Turn, fault: Fault | None) -> Response:
-        response = Response.of(self.document(turn))
+    def _whole(self, exchange: Exchange, fault: Fault | None) -> Response:
+        response = Response.of(self.document(exchange))
         if fault is None:
             return response
         if fault.kind == "stream_error":
@@ -108,8 +117,8 @@ class Api(ABC):
         (body,) = response.chunks
         return Response([body[: len(body) // 2]], ending="dropped" if fault.kind == "cut" else "stalled")
 
-    def _stream(self, turn: Turn, fault: Fault | None) -> Response:
-        content, closing = self.events(turn)
+    def _stream(self, exchange: Exchange, fault: Fault | None) -> Response:
+        content, closing = self.events(exchange)
         frames = [self.frame(event) for event in (content if fault else content + closing)]
         if fault and fault.kind == "stream_error":
             frames.append(self.frame(self.late_error(str(fault.error_code))))
@@ -120,16 +129,19 @@ class Api(ABC):
 
 
 def require(condition: object, message: str) -> None:
+    """Reject the request with a 400 unless the condition holds."""
     if not condition:
         raise Rejection(message)
 
 
 def refuse_extra(fields: Json, known: Set[str], path: str = "") -> None:
+    """Reject a field that is not known, in Claude's words."""
     if not fields.keys() <= known:
         raise Rejection(f"{path}{min(fields.keys() - known)}: Extra inputs are not permitted")
 
 
 def check_limit(prompt: Prompt, name: str, limit: Any, least: int) -> None:
+    """Check the request's output limit against the model's, and record it."""
     require(type(limit) is int and limit >= least, f"{name}: must be an integer of at least {least}, not {limit!r}")
     most = prompt.model.rules.max_output_tokens or limit
     require(limit <= most, f"{name}: {limit} > {most}, which is the maximum allowed number of output tokens")
@@ -142,16 +154,20 @@ def as_parts(content: Any, text_type: str = "text") -> list[Json]:
 
 
 def text_of(parts: list[Json]) -> str:
+    """The text of these parts, joined."""
     return "".join([part.get("text", "") for part in parts])
 
 
 def last_text(parts: list[Json], otherwise: str) -> str:
+    """The text of the last part that has any."""
     return next((part["text"] for part in reversed(parts) if "text" in part), otherwise)
 
 
 def without(fields: Json, key: str) -> Json:
+    """The fields, less one."""
     return {name: value for name, value in fields.items() if name != key} if key in fields else fields
 
 
 def words(text: str) -> frozenset[str]:
+    """The set of the words in a text."""
     return frozenset(text.split())

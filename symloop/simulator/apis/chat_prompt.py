@@ -28,6 +28,7 @@ def maker_of(model_id: str) -> str | None:
 
 
 def read_limit(body: Json, prompt: Prompt, least: int = 1) -> None:
+    """Check and record the output limit, under either of its names."""
     require(body.get("n") in (None, 1), "n: the simulator gives one choice.")
     for name in ("max_tokens", "max_completion_tokens"):
         if body.get(name) is not None:
@@ -35,6 +36,7 @@ def read_limit(body: Json, prompt: Prompt, least: int = 1) -> None:
 
 
 def check_openai_settings(body: Json, model_id: str) -> None:
+    """Reject the settings that OpenAI's own server does not take for this model."""
     refuse_unknown(body.keys() - FIELDS)
     require(body.get("stream") or not body.get("stream_options"), "'stream_options' is only allowed with 'stream'.")
     if "max_tokens" in body and re.match(r"gpt-[5-9]|o\d", model_id):
@@ -49,6 +51,7 @@ def check_openai_settings(body: Json, model_id: str) -> None:
 
 
 def read_chat(body: Json, prompt: Prompt) -> None:
+    """Check the tools and messages, and add their blocks to the prompt."""
     messages = body["messages"]
     require(messages, "Invalid 'messages': empty array.")
     for tool in body.get("tools") or ():

@@ -30,7 +30,7 @@ _BLOCK_FIELDS = {
 _ONLY_FROM = {"tool_use": "assistant", "thinking": "assistant", "tool_result": "user", "document": "user"}
 
 
-class Speech(NamedTuple):
+class MergedMessage(NamedTuple):
     """Neighbouring messages with one role, which the provider merges."""
 
     path: str
@@ -39,6 +39,7 @@ class Speech(NamedTuple):
 
 
 def check_settings(body: Json, prompt: Prompt, traits: Traits) -> None:
+    """Reject settings that this model does not take, or that conflict."""
     choice = (body.get("tool_choice") or {}).get("type")
     thinking = body.get("thinking") or {}
     forced, mode = choice in ("any", "tool"), thinking.get("type")
@@ -63,6 +64,7 @@ def check_settings(body: Json, prompt: Prompt, traits: Traits) -> None:
 
 
 def check_tools(tools: list[Json]) -> None:
+    """Reject tool definitions that are not valid."""
     for number, tool in enumerate(tools):
         if tool.get("type") in (None, "custom"):
             refuse_extra(tool, _TOOL_FIELDS, f"tools.{number}.custom.")
@@ -75,6 +77,7 @@ def check_tools(tools: list[Json]) -> None:
 
 
 def check_blocks(blocks: list[Json], role: str, path: str) -> None:
+    """Reject content blocks that are not valid in a message of this role."""
     for number, block in enumerate(blocks):
         if problem := _problem(block, role):
             raise Rejection(f"{path}.{number}{problem}")
@@ -111,9 +114,10 @@ def _problem(block: Json, role: str) -> str | None:
     return None
 
 
-def speeches_of(messages: list[Json]) -> list[Speech]:
+def merged_messages(messages: list[Json]) -> list[MergedMessage]:
+    """Check each message, and merge neighbours that have one role."""
     require(messages, "messages: at least one message is required")
-    speeches: list[Speech] = []
+    turns: list[MergedMessage] = []
     for number, message in enumerate(messages):
         path, role, blocks = f"messages.{number}", message["role"], as_parts(message["content"])
         refuse_extra(message, _MESSAGE_FIELDS, f"{path}.")
@@ -124,25 +128,26 @@ def speeches_of(messages: list[Json]) -> list[Speech]:
         if message.get("clear_at") and any(block.get("cache_control") for block in blocks):
             raise Rejection(f"{path}: a message with clear_at cannot have cache_control")
         check_blocks(blocks, role, f"{path}.content")
-        if speeches and speeches[-1].role == role:
-            speeches[-1].blocks.extend(blocks)
+        if turns and turns[-1].role == role:
+            turns[-1].blocks.extend(blocks)
         else:
-            speeches.append(Speech(path, role, list(blocks)))
-    return speeches
+            turns.append(MergedMessage(path, role, list(blocks)))
+    return turns
 
 
-def check_order(speeches: list[Speech], traits: Traits, paused_texts: Set[int]) -> None:
-    edge = Speech("messages", "", [])
+def check_order(turns: list[MergedMessage], traits: Traits, paused_texts: Set[int]) -> None:
+    """Reject turns in a wrong order, and tool calls or results that lack their partner."""
+    edge = MergedMessage("messages", "", [])
     used: set[str] = set()
-    for before, speech in pairwise([edge, *speeches, edge]):
-        if speech.role == "system":
-            require(not traits.refuses_system_messages, f'{speech.path}: role "system" is not supported on this model')
+    for before, turn in pairwise([edge, *turns, edge]):
+        if turn.role == "system":
+            require(not traits.refuses_system_messages, f'{turn.path}: role "system" is not supported on this model')
             after_result = before.blocks and before.blocks[-1]["type"].endswith("_tool_result")
-            require(before.role == "user" or after_result, f"{speech.path}: a system message must follow a user turn")
-        if before.role == "system" and speech.role == "user":
+            require(before.role == "user" or after_result, f"{turn.path}: a system message must follow a user turn")
+        if before.role == "system" and turn.role == "user":
             raise Rejection(f"{before.path}: a system message must be last or precede an assistant turn")
-        _check_results(before, speech, used)
-    last = speeches[-1]
+        _check_results(before, turn, used)
+    last = turns[-1]
     # A turn that the server paused is sent back as it is, and is no prefill.
     if traits.refuses_prefill and last.role == "assistant" and last.blocks and last.blocks[-1]["type"] == "text":
         require(
@@ -151,7 +156,7 @@ def check_order(speeches: list[Speech], traits: Traits, paused_texts: Set[int]) 
         )
 
 
-def _check_results(before: Speech, speech: Speech, used: set[str]) -> None:
+def _check_results(before: MergedMessage, turn: MergedMessage, used: set[str]) -> None:
     waiting = []
     for block in before.blocks:
         if block["type"] == "tool_use":
@@ -160,12 +165,12 @@ def _check_results(before: Speech, speech: Speech, used: set[str]) -> None:
             used.add(block["id"])
             waiting.append(block["id"])
     leading = True
-    for block in speech.blocks:
+    for block in turn.blocks:
         if block["type"] != "tool_result":
             leading = False
         elif block["tool_use_id"] not in waiting:
             orphan = block["tool_use_id"]
-            raise Rejection(f"{speech.path}: unexpected `tool_use_id` found in `tool_result` blocks: {orphan}")
+            raise Rejection(f"{turn.path}: unexpected `tool_use_id` found in `tool_result` blocks: {orphan}")
         elif leading:
             waiting.remove(block["tool_use_id"])
     if waiting:
@@ -176,6 +181,7 @@ def _check_results(before: Speech, speech: Speech, used: set[str]) -> None:
 
 
 def ttl_of(control: Any, prompt: Prompt) -> str:
+    """The TTL of a marker, which must be valid."""
     ttls = prompt.model.rules.ttls or ("5m", "1h")
     refuse_extra(control, {"type", "ttl"}, "cache_control.")
     require(control["type"] == "ephemeral", "cache_control.type: Input should be 'ephemeral'")
@@ -185,6 +191,7 @@ def ttl_of(control: Any, prompt: Prompt) -> str:
 
 
 def check_markers(prompt: Prompt) -> None:
+    """Reject too many markers, or a long TTL after a short one."""
     ttls, slots = [ttl for _, ttl in prompt.markers], prompt.model.rules.slots or 4
     if prompt.automatic:
         ttls.append(prompt.automatic)

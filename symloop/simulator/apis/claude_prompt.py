@@ -6,7 +6,7 @@ from collections.abc import Hashable, Set
 
 from symloop.simulator.apis import claude_checks as checks
 from symloop.simulator.apis.base import as_parts, text_of, without
-from symloop.simulator.apis.claude_thinking import THINKING, Thoughts
+from symloop.simulator.apis.claude_thinking import THINKING, ThinkingSignatures
 from symloop.simulator.apis.claude_traits import traits_of
 from symloop.simulator.prompt import CALL_TOKENS, Prompt
 from symloop.simulator.wire import Json, compact
@@ -15,6 +15,8 @@ _WEB_TOOLS = ("web_search", "web_fetch")
 
 
 class ClaudeReader:
+    """Checks one Messages request, and adds its blocks to the prompt."""
+
     def __init__(self, body: Json, prompt: Prompt) -> None:
         self._body = body
         self._prompt = prompt
@@ -27,10 +29,10 @@ class ClaudeReader:
         checks.check_settings(body, prompt, traits)
         checks.check_tools(tools)
         checks.check_blocks(system, "system", "system")
-        speeches = checks.speeches_of(body["messages"])
-        checks.check_order(speeches, traits, paused_texts)
-        thoughts = Thoughts(body, speeches, traits)
-        unseen, prompt.sign = thoughts.unseen(), thoughts.sign
+        turns = checks.merged_messages(body["messages"])
+        checks.check_order(turns, traits, paused_texts)
+        signatures = ThinkingSignatures(body, turns, traits)
+        unseen, prompt.sign = signatures.unseen(), signatures.sign
 
         web_tools = self._add_tools(tools)
         system_start, config = len(prompt), body.get("output_config") or {}
@@ -39,14 +41,14 @@ class ClaudeReader:
         for block in system:
             self._add(block)
         messages_start = len(prompt)
-        for speech in speeches:
-            prompt.turn(speech.role)
-            for block in speech.blocks:
+        for turn in turns:
+            prompt.turn(turn.role)
+            for block in turn.blocks:
                 if id(block) in unseen:
                     prompt.skip()
                     continue
                 self._add(block)
-                if speech.role == "user" and block["type"] == "text":
+                if turn.role == "user" and block["type"] == "text":
                     prompt.request.prompt = block["text"]
 
         thinking, choice = body.get("thinking") or {}, body.get("tool_choice") or {"type": "auto"}

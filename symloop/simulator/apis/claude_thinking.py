@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from symloop.simulator.apis.base import as_parts, require, without
-from symloop.simulator.apis.claude_checks import Speech
+from symloop.simulator.apis.claude_checks import MergedMessage
 from symloop.simulator.apis.claude_traits import Traits
 from symloop.simulator.wire import Json, Rejection, fingerprint
 
@@ -13,12 +13,12 @@ _OURS = "sim."
 _INVALID = "Invalid `signature` in `thinking` block"
 
 
-class Thoughts:
+class ThinkingSignatures:
     """The thinking in one request. A signature that no simulator made is taken on trust."""
 
-    def __init__(self, body: Json, speeches: list[Speech], traits: Traits) -> None:
+    def __init__(self, body: Json, turns: list[MergedMessage], traits: Traits) -> None:
         self._body = body
-        self._speeches = speeches
+        self._turns = turns
         self._traits = traits
         self._prefixes: list[str] = []
         self._latest = ""
@@ -28,26 +28,27 @@ class Thoughts:
         binding = (self._body.get("thinking") or {}).get("block_binding") or {}
         stripped_until = self._last_user_turn() if self._traits.strips_old_thinking else 0
         dropped = set()
-        for number, speech in enumerate(self._speeches):
-            for block in speech.blocks:
+        for number, turn in enumerate(self._turns):
+            for block in turn.blocks:
                 if block["type"] not in THINKING:
                     continue
                 if number < stripped_until:
                     dropped.add(id(block))
                 elif not self._belongs(block, number):
                     if binding.get("prefix_mismatch_behavior") != "drop_block":
-                        raise Rejection(f"{speech.path}: {_INVALID}. The block is bound to a different conversation.")
+                        raise Rejection(f"{turn.path}: {_INVALID}. The block is bound to a different conversation.")
                     dropped.add(id(block))
         return dropped
 
     def sign(self, text: str) -> str:
-        goes_on = self._speeches[-1].role == "assistant"
-        return f"{_OURS}{fingerprint(text)}.{self._prefix(len(self._speeches) - goes_on)}.{self._latest}"
+        """The signature for the thinking in the reply to this request."""
+        goes_on = self._turns[-1].role == "assistant"
+        return f"{_OURS}{fingerprint(text)}.{self._prefix(len(self._turns) - goes_on)}.{self._latest}"
 
     def _belongs(self, block: Json, number: int) -> bool:
         if block["type"] == "redacted_thinking":
             return True
-        path, signature = self._speeches[number].path, block.get("signature")
+        path, signature = self._turns[number].path, block.get("signature")
         require(signature, f"{path}: {_INVALID}")
         if not str(signature).startswith(_OURS):
             return True
@@ -62,20 +63,20 @@ class Thoughts:
         self._latest = fingerprint(signature)
         return True
 
-    def _prefix(self, speeches: int) -> str:
-        """Names all that comes before a speech, apart from thinking, markers and the order of keys."""
+    def _prefix(self, turns: int) -> str:
+        """Names all that comes before a turn, apart from thinking, markers and the order of keys."""
         if not self._prefixes:
             tools = [tool for tool in self._body.get("tools") or () if not tool.get("defer_loading")]
             self._prefixes.append(fingerprint(_bound(tools), _bound(as_parts(self._body.get("system")))))
-        for speech in self._speeches[len(self._prefixes) - 1 : speeches]:
-            self._prefixes.append(fingerprint(self._prefixes[-1], speech.role, _bound(speech.blocks)))
-        return self._prefixes[speeches]
+        for turn in self._turns[len(self._prefixes) - 1 : turns]:
+            self._prefixes.append(fingerprint(self._prefixes[-1], turn.role, _bound(turn.blocks)))
+        return self._prefixes[turns]
 
     def _last_user_turn(self) -> int:
         spoken = (
             number
-            for number, speech in enumerate(self._speeches)
-            if speech.role == "user" and speech.blocks[0]["type"] != "tool_result"
+            for number, turn in enumerate(self._turns)
+            if turn.role == "user" and turn.blocks[0]["type"] != "tool_result"
         )
         return max(spoken, default=0)
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Traits(NamedTuple):
+    """Where one Claude model differs from another."""
+
     refuses_prefill: bool
     refuses_forced_tools: bool
     refuses_thinking_budget: bool
@@ -20,6 +22,7 @@ class Traits(NamedTuple):
 
 @lru_cache(maxsize=256)
 def traits_of(model_id: str) -> Traits:
+    """The traits that follow from a model's line and version."""
     named = re.search(r"claude-(opus|sonnet|haiku|fable|mythos)-(\d+)(?:[-.](\d{1,2})\b)?", model_id)
     if not named:
         return Traits(*[False] * len(Traits._fields))

@@ -37,11 +37,15 @@ class _Cloud(Messages):
 
 
 class Vertex(_Cloud):
+    """Claude on Google Cloud's Vertex AI."""
+
     platform = "vertex"
     fields = _CLOUD_FIELDS
 
 
 class Bedrock(_Cloud):
+    """Claude through Bedrock's InvokeModel, with AWS's errors and binary streams."""
+
     platform = "bedrock"
     fields = _CLOUD_FIELDS - words("model stream cache_control")
     stream_type = "application/vnd.amazon.eventstream"

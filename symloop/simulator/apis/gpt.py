@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from symloop.simulator.apis.base import Api, Turn, require, without
+from symloop.simulator.apis.base import Api, Exchange, require, without
 from symloop.simulator.prompt import Prompt
 from symloop.simulator.wire import Json, Rejection, compact
 
@@ -18,6 +18,8 @@ _LATE_CODES = {"overloaded_error": "server_is_overloaded", "api_error": "server_
 
 
 class GptApi(Api):
+    """A protocol whose errors have OpenAI's form."""
+
     def error(self, rejection: Rejection) -> Json:
         other = "server_error" if rejection.status >= 500 else "invalid_request_error"
         kind, code = _ERRORS.get(rejection.status, (other, None))
@@ -106,16 +108,19 @@ class GptReader:
 
 
 def inline_data(url: str) -> str:
+    """The base64 inside a `data:` URL; empty for any other URL."""
     return url.partition(";base64,")[2]
 
 
 def refuse_unknown(names: Set[str], path: str = "") -> None:
+    """Reject any of these fields, in OpenAI's words."""
     if names:
         raise Rejection(f"Unknown parameter: '{path}{min(names)}'.", code="unknown_parameter")
 
 
-def usage_of(turn: Turn, input_name: str, output_name: str) -> Json:
-    prompt, output, receipt = turn.prompt, turn.output, turn.receipt
+def usage_of(exchange: Exchange, input_name: str, output_name: str) -> Json:
+    """The true usage, under this protocol's names for input and output."""
+    prompt, output, receipt = exchange.prompt, exchange.output, exchange.receipt
     details: Json = {"cached_tokens": receipt.read}
     if prompt.model.rules.slots:
         details["cache_write_tokens"] = sum(receipt.written.values())

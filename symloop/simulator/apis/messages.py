@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from symloop.simulator.apis.base import Api, Turn, check_limit, refuse_extra, require, words
+from symloop.simulator.apis.base import Api, Exchange, check_limit, refuse_extra, require, words
 from symloop.simulator.apis.claude_prompt import ClaudeReader
 from symloop.simulator.billing import web_searches
 from symloop.simulator.output import Output, pieces
@@ -37,6 +37,8 @@ _ERROR_TYPES = {
 
 
 class Messages(Api):
+    """The Messages API as Anthropic itself serves it."""
+
     platform = "anthropic"
     call_prefix = "toolu_"
     fields = FIELDS
@@ -46,6 +48,7 @@ class Messages(Api):
         self._paused_texts: set[int] = set()
 
     def version(self, prompt: Prompt) -> str | None:
+        """The API version that the request asks for."""
         return prompt.request.headers.get("anthropic-version")
 
     def read(self, prompt: Prompt) -> None:
@@ -63,11 +66,11 @@ class Messages(Api):
     def is_free(self, output: Output) -> bool:
         return output.stop == "refusal" and not output.tokens and output.reply.refusal_category not in _BILLED_REFUSALS
 
-    def document(self, turn: Turn) -> Json:
-        output = turn.output
+    def document(self, exchange: Exchange) -> Json:
+        output = exchange.output
         content = [*output.reply.blocks]
         if output.thinking is not None:
-            signature = turn.prompt.sign(output.thinking)
+            signature = exchange.prompt.sign(output.thinking)
             content.append({"type": "thinking", "thinking": output.thinking, "signature": signature})
         if output.text:
             content.append({"type": "text", "text": output.text})
@@ -77,27 +80,29 @@ class Messages(Api):
             self._paused_texts.add(hash(content[-1].get("text")))
         refusal = {"type": "refusal", "category": output.reply.refusal_category, "explanation": None}
         return {
-            "id": f"msg_{turn.id}",
+            "id": f"msg_{exchange.id}",
             "type": "message",
             "role": "assistant",
-            "model": turn.prompt.model.id,
+            "model": exchange.prompt.model.id,
             "content": content,
             "stop_reason": output.stop,
             "stop_sequence": None,
             "stop_details": refusal if output.stop == "refusal" else None,
-            **turn.usage(_usage(turn)),
+            **exchange.usage(_usage(exchange)),
         }
 
-    def events(self, turn: Turn) -> tuple[list[Json | str], list[Json | str]]:
-        message, usage = self.document(turn), _usage(turn)
+    def events(self, exchange: Exchange) -> tuple[list[Json | str], list[Json | str]]:
+        message, usage = self.document(exchange), _usage(exchange)
         ending = {name: message[name] for name in ("stop_reason", "stop_sequence", "stop_details")}
-        first_usage = turn.usage({**usage, "output_tokens": min(1, turn.output.tokens)})
+        first_usage = exchange.usage({**usage, "output_tokens": min(1, exchange.output.tokens)})
         opening = {**message, **dict.fromkeys(ending), "content": [], **first_usage}
         events: list[Json | str] = [{"type": "message_start", "message": opening}, {"type": "ping"}]
-        written = {call.id: call.arguments for call in turn.output.calls}
+        written = {call.id: call.arguments for call in exchange.output.calls}
         for index, block in enumerate(message["content"]):
             events += _block_events(index, block, written.get(block.get("id")))
-        last_usage = turn.usage({name: count for name, count in usage.items() if name.endswith(("_tokens", "_use"))})
+        last_usage = exchange.usage(
+            {name: count for name, count in usage.items() if name.endswith(("_tokens", "_use"))}
+        )
         return events, [{"type": "message_delta", "delta": ending, **last_usage}, {"type": "message_stop"}]
 
     def error(self, rejection: Rejection) -> Json:
@@ -123,20 +128,20 @@ def _parsed(arguments: str) -> object:
         return {}
 
 
-def _usage(turn: Turn) -> Json:
-    receipt, body = turn.receipt, turn.prompt.request.body
+def _usage(exchange: Exchange) -> Json:
+    receipt, body = exchange.receipt, exchange.prompt.request.body
     usage = {
         "input_tokens": receipt.uncached,
         "cache_creation_input_tokens": sum(receipt.written.values()),
         "cache_read_input_tokens": receipt.read,
         "cache_creation": {f"ephemeral_{ttl}_input_tokens": receipt.written.get(ttl, 0) for ttl in ("5m", "1h")},
-        "output_tokens": turn.output.tokens,
+        "output_tokens": exchange.output.tokens,
         "service_tier": "standard",
         "inference_geo": body.get("inference_geo") or "global",
     }
     if body.get("speed"):
         usage["speed"] = body["speed"]
-    if searches := web_searches(turn.output):
+    if searches := web_searches(exchange.output):
         usage["server_tool_use"] = {"web_search_requests": searches, "web_fetch_requests": 0}
     return usage
 

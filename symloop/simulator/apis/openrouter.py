@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from cachetools import LRUCache
 
-from symloop.simulator.apis.base import Turn, as_parts, require, without
+from symloop.simulator.apis.base import Exchange, as_parts, require, without
 from symloop.simulator.apis.chat import Chat
 from symloop.simulator.apis.chat_prompt import read_chat, read_limit
 from symloop.simulator.apis.claude_prompt import ClaudeReader
@@ -23,6 +23,8 @@ _LATE_STATUSES = {"overloaded_error": 529, "rate_limit_error": 429, "invalid_req
 
 
 class OpenRouter(Chat):
+    """OpenRouter's Chat Completions. A request for Claude is translated, and held to Claude's rules."""
+
     platform = "openrouter"
 
     def __init__(self, settings_keep_system: bool, hosts: int) -> None:
@@ -55,27 +57,27 @@ class OpenRouter(Chat):
         self._sticky[request.model, session] = host, request.started_at + _STICKY_S
         return host
 
-    def reasoning(self, turn: Turn) -> Json:
-        text = turn.output.thinking
+    def reasoning(self, exchange: Exchange) -> Json:
+        text = exchange.output.thinking
         if text is None:
             return {}
-        return {"reasoning": text, **_details(turn, text=text, signature=turn.prompt.sign(text))}
+        return {"reasoning": text, **_details(exchange, text=text, signature=exchange.prompt.sign(text))}
 
-    def reasoning_deltas(self, turn: Turn) -> list[Json]:
-        text = turn.output.thinking
+    def reasoning_deltas(self, exchange: Exchange) -> list[Json]:
+        text = exchange.output.thinking
         if text is None:
             return []
-        deltas = [{"reasoning": piece, **_details(turn, text=piece)} for piece in pieces(text)]
-        return [*deltas, _details(turn, signature=turn.prompt.sign(text))]
+        deltas = [{"reasoning": piece, **_details(exchange, text=piece)} for piece in pieces(text)]
+        return [*deltas, _details(exchange, signature=exchange.prompt.sign(text))]
 
-    def ending(self, turn: Turn) -> Json:
-        return {**super().ending(turn), "native_finish_reason": turn.output.stop}
+    def ending(self, exchange: Exchange) -> Json:
+        return {**super().ending(exchange), "native_finish_reason": exchange.output.stop}
 
-    def streams_usage(self, turn: Turn) -> bool:
+    def streams_usage(self, exchange: Exchange) -> bool:
         return True
 
-    def usage(self, turn: Turn) -> Json:
-        return {**super().usage(turn), "cost": turn.charge.pico / 10**12, "is_byok": False}
+    def usage(self, exchange: Exchange) -> Json:
+        return {**super().usage(exchange), "cost": exchange.charge.pico / 10**12, "is_byok": False}
 
     def error(self, rejection: Rejection) -> Json:
         metadata = {"metadata": {"error_code": rejection.code}} if rejection.code else {}
@@ -95,8 +97,8 @@ def _session(prompt: Prompt) -> str | None:
     return body.get("session_id") or prompt.request.headers.get("x-session-id") or body.get("prompt_cache_key")
 
 
-def _details(turn: Turn, **fields: str) -> Json:
-    form = _CLAUDE_FORMAT if _is_claude(turn.prompt) else "unknown"
+def _details(exchange: Exchange, **fields: str) -> Json:
+    form = _CLAUDE_FORMAT if _is_claude(exchange.prompt) else "unknown"
     return {"reasoning_details": [{"type": "reasoning.text", **fields, "format": form, "index": 0}]}
 
 

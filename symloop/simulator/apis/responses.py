@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from symloop.simulator.apis.base import Turn
+from symloop.simulator.apis.base import Exchange
 from symloop.simulator.apis.gpt import GptApi, usage_of
 from symloop.simulator.apis.responses_prompt import ResponsesReader, encrypt
 from symloop.simulator.output import pieces
@@ -20,6 +20,8 @@ _REASONS = {
 
 
 class Responses(GptApi):
+    """The Responses API as OpenAI serves it."""
+
     platform = "openai"
 
     def read(self, prompt: Prompt) -> None:
@@ -28,33 +30,33 @@ class Responses(GptApi):
     def size(self, prompt: Prompt) -> Json:
         return {"object": "response.input_tokens", **super().size(prompt)}
 
-    def document(self, turn: Turn) -> Json:
-        body, stop = turn.prompt.request.body, turn.output.stop
-        complete = stop in _COMPLETE or turn.prompt.prewarm
-        usage = usage_of(turn, "input_tokens", "output_tokens")
+    def document(self, exchange: Exchange) -> Json:
+        body, stop = exchange.prompt.request.body, exchange.output.stop
+        complete = stop in _COMPLETE or exchange.prompt.prewarm
+        usage = usage_of(exchange, "input_tokens", "output_tokens")
         usage["input_tokens_details"].setdefault("cache_write_tokens", 0)
-        if ttls := turn.prompt.model.rules.ttls:
-            by_ttl = {f"ttl_{ttl}_tokens": turn.receipt.written.get(ttl, 0) for ttl in ttls}
+        if ttls := exchange.prompt.model.rules.ttls:
+            by_ttl = {f"ttl_{ttl}_tokens": exchange.receipt.written.get(ttl, 0) for ttl in ttls}
             usage["input_tokens_details"]["cache_write_tokens_details"] = by_ttl
         return {
-            "id": f"resp_{turn.id}",
+            "id": f"resp_{exchange.id}",
             "object": "response",
-            "created_at": int(turn.prompt.request.started_at),
+            "created_at": int(exchange.prompt.request.started_at),
             "status": "completed" if complete else "incomplete",
             "error": None,
             "incomplete_details": None if complete else {"reason": _REASONS.get(stop, stop)},
-            "model": turn.prompt.model.id,
-            "output": _items(turn, complete),
+            "model": exchange.prompt.model.id,
+            "output": _items(exchange, complete),
             "parallel_tool_calls": body.get("parallel_tool_calls", True),
             "service_tier": "default" if body.get("service_tier") in (None, "auto") else body["service_tier"],
             "store": body.get("store", True),
             "tool_choice": body.get("tool_choice", "auto"),
             "tools": body.get("tools", []),
-            "usage": turn.usage(usage).get("usage"),
+            "usage": exchange.usage(usage).get("usage"),
         }
 
-    def events(self, turn: Turn) -> tuple[list[Json | str], list[Json | str]]:
-        response = self.document(turn)
+    def events(self, exchange: Exchange) -> tuple[list[Json | str], list[Json | str]]:
+        response = self.document(exchange)
         opening: Json = {**response, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
         events: list[Json] = [
             {"type": f"response.{stage}", "response": opening} for stage in ("created", "in_progress")
@@ -70,8 +72,8 @@ class Responses(GptApi):
         return {**error, "type": "error", "error": error, "sequence_number": 0}
 
 
-def _items(turn: Turn, complete: bool) -> list[Json]:
-    output, items = turn.output, [*turn.output.reply.blocks]
+def _items(exchange: Exchange, complete: bool) -> list[Json]:
+    output, items = exchange.output, [*exchange.output.reply.blocks]
     if output.thinking is not None:
         item_id = f"rs_{output.id}"
         summary = [{"type": "summary_text", "text": output.thinking}] if output.thinking else []

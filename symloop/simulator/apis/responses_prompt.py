@@ -25,11 +25,14 @@ _OURS = "sim."
 
 
 def encrypt(item_id: str, thinking: str) -> str:
+    """A stand-in for encrypted reasoning, which is valid only for its own item."""
     encoded = base64.b64encode(thinking.encode()).decode()
     return f"{_OURS}{fingerprint(item_id, encoded)}.{encoded}"
 
 
 class ResponsesReader:
+    """Checks one Responses request, and adds its blocks to the prompt."""
+
     def __init__(self, prompt: Prompt) -> None:
         body = prompt.request.body
         refuse_unknown(body.keys() - (_COUNTING_FIELDS if prompt.counting else FIELDS))

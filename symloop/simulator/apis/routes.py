@@ -22,6 +22,8 @@ _LISTED_MODELS = ("claude-opus-5-6", "claude-sonnet-5-6", "claude-haiku-5-5", "g
 
 
 class Routes:
+    """One simulator's protocols, by path."""
+
     def __init__(self, settings_keep_system: bool, openrouter_hosts: int) -> None:
         self.messages = Messages(settings_keep_system)
         self._apis: dict[str, Api] = {

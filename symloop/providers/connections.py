@@ -1,0 +1,99 @@
+"""The SDK clients that we make ourselves, and how long they live."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import socket
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, NamedTuple
+
+from symloop.providers.base import Account
+
+_MAX_CONNECTIONS = 1000
+# A connection that the server closes just as we use it leaves an uncertain charge, so we close idle ones first.
+_IDLE_S = 5
+# Networks drop a connection that is silent while a long reply is written. These are the Anthropic SDK's figures.
+_TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
+
+
+class Connection(NamedTuple):
+    """An SDK client in one event loop."""
+
+    client: Any
+    free_sockets: asyncio.Semaphore
+    """Requests queue here, because the HTTP library would count their wait against its short limit on connecting."""
+    closer: AsyncGenerator[None]
+
+
+class ClientPool(Account):
+    """Our SDK clients for one endpoint and key: one for each event loop, since a socket belongs to its loop."""
+
+    def __init__(self) -> None:
+        self._by_loop: dict[asyncio.AbstractEventLoop, Connection] = {}
+
+    @property
+    def current(self) -> Connection:
+        """The running loop's client. `open` must have been called in that loop."""
+        return self._by_loop[asyncio.get_running_loop()]
+
+    async def open(self, make_client: Callable[[], Any]) -> None:
+        """Make a client for the running loop, unless it has one. It is closed when the loop ends."""
+        loop = asyncio.get_running_loop()
+        if loop in self._by_loop:
+            return
+        client = make_client()
+
+        async def close() -> None:
+            del self._by_loop[loop]
+            await client.close()
+
+        self._by_loop[loop] = Connection(client, asyncio.Semaphore(_MAX_CONNECTIONS), await when_loop_ends(close))
+
+
+@functools.lru_cache(maxsize=64)
+def shared_pool(*identity: object) -> ClientPool:
+    """The one pool for an endpoint and key, so that every agent that uses them shares its connections."""
+    return ClientPool()
+
+
+async def when_loop_ends(clean_up: Callable[[], Awaitable[None]]) -> AsyncGenerator[None]:
+    """Have `clean_up` run just before the running loop closes. The caller must keep the result until then."""
+
+    # asyncio has no hook for this, but a loop finalises its async generators before it closes.
+    async def wait() -> AsyncGenerator[None]:
+        try:
+            yield
+        finally:
+            await clean_up()
+
+    await anext(waiting := wait())
+    return waiting
+
+
+def http_client(sdk: Any) -> Any:
+    """The SDK's own HTTP client, on aiohttp, which takes about 40% less CPU than its default transport."""
+    from urllib.request import getproxies
+
+    if getproxies().keys() - {"no"}:
+        return sdk.DefaultAsyncHttpxClient()  # A client that is given a transport ignores the proxy variables.
+
+    import aiohttp
+    import httpx2
+    from httpx_aiohttp.httpx2 import AiohttpTransport
+
+    connector = aiohttp.TCPConnector(
+        limit=0, keepalive_timeout=_IDLE_S, ssl=httpx2.create_ssl_context(), socket_factory=_keep_alive_socket
+    )
+    session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+    return sdk.DefaultAioHttpClient(transport=AiohttpTransport(client=session))
+
+
+def _keep_alive_socket(address: tuple[Any, ...]) -> socket.socket:
+    family, kind, protocol, *_ = address
+    made = socket.socket(family, kind, protocol)
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    for name, value in _TCP_KEEP_ALIVE.items():
+        if hasattr(socket, name):  # Each system has only some of them.
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return made
