@@ -46,7 +46,7 @@ def test_a_client_that_leaves_ends_its_run_and_its_holds(server, provider, tmp_p
         column = "held" if leaves_during == "call" else "spent"
         wait_until(lambda: provider.requests and server.pot()[column] > before[column])
     # The next turn can only start once that run has ended.
-    assert server.client_request("Are you there?", model="shop", session=session).status_code == 200
+    assert server.ask("Are you there?", model="shop", session=session).status_code == 200
     after = server.pot()
     assert len(provider.requests) == 2 and after["held"] == 0
     charged = sum(after.values()) - sum(before.values())
@@ -66,7 +66,7 @@ def test_sigterm_drains_and_settles_and_a_restart_finds_everything(tmp_path, env
         server.put(GLOBAL, json={"enabled": False}, headers=ADMIN)
         server.put(SETTINGS, json={"enabled": True}, headers=as_user())
         server.put("/api/budgets/server-daily", json={"usd": 7}, headers=ADMIN)
-        asked = [pool.submit(server.client_request, prompt, model="shop", session=prompt) for prompt in scripts]
+        asked = [pool.submit(server.ask, prompt, model="shop", session=prompt) for prompt in scripts]
         wait_until(lambda: len(provider.requests) == 3)
         server.put("/api/sessions/Finish/prompt-caching", json={"strategy": "ladder"}, headers=as_user())
         server.process.terminate()
@@ -86,7 +86,7 @@ def test_sigterm_drains_and_settles_and_a_restart_finds_everything(tmp_path, env
         assert (own["global_default"], own["user_override"], own["strategy"]) == (False, True, "ladder")
         assert server.get("/api/budgets", headers=ADMIN).json()["limits"][0]["usd"] == "7.00"
         assert sum(hour["calls"] for hour in server.get("/api/activity", headers=ADMIN).json()["buckets"]) == 3
-        server.client_request("Finish", "Finished.", "Again?", model="shop", session="Finish").raise_for_status()
+        server.ask("Finish", "Finished.", "Again?", model="shop", session="Finish").raise_for_status()
     assert_each_reads_the_last(provider.requests[-2:])
 
 

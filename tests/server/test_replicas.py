@@ -114,7 +114,7 @@ def test_two_processes_alternate_the_turns_of_a_session_for_the_bill_of_one(
         bills = []
         # The first conversation leaves the agent's prefix cached, for both of the others alike.
         for name, servers in (("0", [first]), ("1", [first] * 4), ("2", [first, second] * 2)):
-            replies = [server.client_request(f"Order {name}?", model="shop", session=name).json() for server in servers]
+            replies = [server.ask(f"Order {name}?", model="shop", session=name).json() for server in servers]
             bills.append(sum(Decimal(reply["symloop"]["cost_usd"]) for reply in replies))
         assert bills[1] == bills[2]
         assert second.pot()["spent"] == sum(request.cost for request in provider.requests)
