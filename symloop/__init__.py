@@ -4,6 +4,7 @@ from symloop.agent import Agent
 from symloop.budget import Budget
 from symloop.budget.bound import Allowance
 from symloop.cache import CachePolicy, register_strategy
+from symloop.conversation import Sessions
 from symloop.errors import (
     ConfigError,
     PlacementError,
@@ -18,8 +19,7 @@ from symloop.messages import Media
 from symloop.models import Prices, register_model
 from symloop.preferences import Preferences
 from symloop.results import Outcome, Result
-from symloop.runtime.run import Run
-from symloop.runtime.sessions import Sessions
+from symloop.runtime import Run
 from symloop.session import Session
 from symloop.tools import Context, tool
 from symloop.usage import Usage

@@ -4,61 +4,66 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Generic, Self, Unpack, cast, get_args, get_origin
 
-from symloop.config.inputs import UserPrompt
-from symloop.config.settings import NAMES, Budgets, CacheChoice, Settings, snapshot
+from typing_extensions import TypeForm, TypeVar
+
+from symloop.config import AgentKeywords, Budgets, Settings, UserPrompt, check_attributes, check_keywords, snapshot
+from symloop.conversation import Sessions, find_session, kept_open
 from symloop.errors import ConfigError, ToolError
 from symloop.events import Event
 from symloop.messages import Message, Reply, Stop, ToolCall
+from symloop.reporting import StreamReader, stream_of
 from symloop.results import Outcome, Result
-from symloop.runtime import steps, tool_calls
-from symloop.runtime.blocking import run_blocking
-from symloop.runtime.compiled import CompiledAgent
-from symloop.runtime.lifecycle import Start, execute, held_open
-from symloop.runtime.openings import Decisions
-from symloop.runtime.run import Run
-from symloop.runtime.sessions import Sessions, find_session
-from symloop.runtime.streaming import Consumer, stream_of
+from symloop.runtime import CompiledAgent, Decisions, Run, RunOptions, Start, execute, run_blocking, step, tool_calls
+from symloop.runtime.compiled import partial_answer
 from symloop.runtime.subagents import delegate_to
 from symloop.session import Session
-from symloop.tools import FunctionTool, Tool, tool
-from symloop.tools.functions import ToolSettings
+from symloop.tools import FunctionTool, Tool, ToolSettings, tool
 from symloop.usage import Usage
+
+Deps = TypeVar("Deps", default=Any)
+Output = TypeVar("Output", default=str)
 
 MAX_CORRECTIONS = 3
 """How often in a run the model may try again after a cut-off call, and after an invalid reply."""
 MAX_PAUSES = 10
+"""How often in a run the provider may pause its own tools and be asked to go on."""
 
 
-class RunOptions(TypedDict, total=False):
-    user: str | None
-    deps: Any
-    cache: CacheChoice
-    budget: Budgets
+class Agent(Settings, Generic[Deps, Output]):
+    """A model with instructions and tools. Subclass it, or pass any setting as a keyword.
 
+    One instance serves any number of conversations at once. `Agent[Deps, Output]` gives the types of a run's `deps`
+    and of its answer. A plain `Agent` takes any deps, and answers in text.
+    """
 
-class Agent(Settings):
-    """Subclass it, or pass any setting as a keyword. One instance serves any number of conversations at once."""
-
-    def __init__(self, **settings: Any) -> None:
-        if unknown := settings.keys() - {*NAMES, "on_usage"}:
-            raise ConfigError(f"An agent has no setting {min(unknown)!r}. The settings are: {', '.join(NAMES)}.")
+    # `output_type` is named apart from the other settings, so that a type checker can infer `Output` from it.
+    def __init__(self, *, output_type: TypeForm[Output] | None = None, **settings: Unpack[AgentKeywords]) -> None:
+        check_keywords(settings)
         vars(self).update(settings)
+        if output_type is not None:
+            self.output_type = output_type
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         if taken := next((name for name in _declared_tools(cls) if hasattr(Agent, name)), None):
             raise ConfigError(f'The tool method {taken} hides part of Agent. Rename it, and use @tool(name="{taken}").')
+        check_attributes(cls.__name__, _own_attributes(cls))
+        for base in vars(cls).get("__orig_bases__", ()):
+            if cls.output_type is str:
+                cls.output_type = _output_type_in(base)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
     # The loop. Override any of these: paying happens below them, so no override can skip a settlement.
 
-    async def loop(self, run: Run) -> Outcome:
+    async def loop(self, run: Run[Deps, Output]) -> Outcome:
+        """Run the tools that the last reply called, see whether that reply ends the run, and ask for another."""
         reply = run.session.last_reply  # Set when the run is resumed.
         while True:
             if waiting := await self.run_tools(run):
@@ -69,19 +74,19 @@ class Agent(Settings):
                 return Outcome.MAX_STEPS
             reply = await self.ask_model(run)
 
-    async def ask_model(self, run: Run) -> Reply:
+    async def ask_model(self, run: Run[Deps, Output]) -> Reply:
         """Get the next reply. It is paid for and saved by the time that this returns."""
-        return await steps.next_reply(run)
+        return await step.next_reply(run)
 
-    async def run_tools(self, run: Run) -> Outcome | None:
+    async def run_tools(self, run: Run[Deps, Output]) -> Outcome | None:
         """Answer the calls of the last reply, or say who they wait for."""
         return await tool_calls.answer_open_calls(run, self.run_tool)
 
-    async def run_tool(self, run: Run, call: ToolCall) -> object:
+    async def run_tool(self, run: Run[Deps, Output], call: ToolCall) -> object:
         """Run one call. What it returns, or the text of a `ToolError`, goes back to the model."""
         return await tool_calls.invoke(run, call)
 
-    def conclude(self, run: Run, reply: Reply) -> Outcome | None:
+    def conclude(self, run: Run[Deps, Output], reply: Reply) -> Outcome | None:
         """How the run ends with this reply, or None to go on."""
         match reply.stop:
             case Stop.END | Stop.TOOL_USE:
@@ -94,20 +99,21 @@ class Agent(Settings):
                 return Outcome.REFUSED
             case Stop.OUTPUT_LIMIT if reply.message.calls and run.allows("cut off", MAX_CORRECTIONS):
                 return None
-        run.output = run.compiled.partial_answer(reply.message)
+        run.output = partial_answer(reply.message, run.answer_tool)
         return {Stop.BUDGET: Outcome.BUDGET_EXHAUSTED, Stop.UNKNOWN: Outcome.UNKNOWN_STOP}.get(
             reply.stop, Outcome.TRUNCATED
         )
 
-    def take_answer(self, run: Run, message: Message) -> Outcome | None:
-        answer = run.compiled.answer
+    def take_answer(self, run: Run[Deps, Output], message: Message) -> Outcome | None:
+        """Set `run.output` from a reply that ended normally. Return None if it holds no answer yet, to go on."""
+        answer = run.answer_tool
         if not (answer.is_attempted(message) if answer else not message.calls):
             return None
         if answer and answer.is_premature(message, run.session.unanswered_results):
             run.session.append(Message.note("Another call of that turn did not succeed. Give your answer again."))
             return None
         try:
-            run.output = answer.read(message) if answer else message.text
+            run.output = answer.read(message) if answer else cast(Output, message.text)
         except ToolError as error:
             if not run.allows("invalid", MAX_CORRECTIONS):
                 return Outcome.INVALID_OUTPUT
@@ -122,13 +128,18 @@ class Agent(Settings):
     # Starting it.
 
     async def run(
-        self, prompt: UserPrompt, *, session: Session | str | None = None, **options: Unpack[RunOptions]
-    ) -> Result:
+        self, prompt: UserPrompt, *, session: Session | str | None = None, **options: Unpack[RunOptions[Deps]]
+    ) -> Result[Output]:
+        """Work on a prompt until there is an answer, a limit is reached, or someone else must act.
+
+        `session` goes on with a conversation: pass an earlier `result.session`, or an id if the agent has a store.
+        Reaching a limit is not an error, so check `result.outcome`. A `SymloopError` carries the session and the cost.
+        """
         return await self._execute(Start.of(prompt, session, options))
 
     async def resume(
-        self, session: Session | str, *, approvals: Decisions | None = None, **options: Unpack[RunOptions]
-    ) -> Result:
+        self, session: Session | str, *, approvals: Decisions | None = None, **options: Unpack[RunOptions[Deps]]
+    ) -> Result[Output]:
         """Go on without a prompt. `approvals` maps an approval's id to True, False, or a reason for saying no."""
         return await self._execute(Start.of(None, session, options, approvals))
 
@@ -138,29 +149,34 @@ class Agent(Settings):
         *,
         session: Session | str | None = None,
         approvals: Decisions | None = None,
-        **options: Unpack[RunOptions],
+        **options: Unpack[RunOptions[Deps]],
     ) -> AsyncGenerator[Event]:
         """Yield the run's events, the last being `RunFinished`. Without a prompt it resumes the session."""
         return stream_of(functools.partial(self._execute, Start.of(prompt, session, options, approvals)))
 
     def run_sync(
-        self, prompt: UserPrompt, *, session: Session | str | None = None, **options: Unpack[RunOptions]
-    ) -> Result:
+        self, prompt: UserPrompt, *, session: Session | str | None = None, **options: Unpack[RunOptions[Deps]]
+    ) -> Result[Output]:
+        """`run`, for code that is not async. It also works in a notebook, whose event loop is already running."""
         return run_blocking(self.run(prompt, session=session, **options))
 
     def resume_sync(
-        self, session: Session | str, *, approvals: Decisions | None = None, **options: Unpack[RunOptions]
-    ) -> Result:
+        self, session: Session | str, *, approvals: Decisions | None = None, **options: Unpack[RunOptions[Deps]]
+    ) -> Result[Output]:
+        """`resume`, for code that is not async."""
         return run_blocking(self.resume(session, approvals=approvals, **options))
 
     def session(
         self, session: Session | str | None = None, *, user: str | None = None
     ) -> AbstractAsyncContextManager[Session]:
-        """Hold a session open, so that its cache can be kept alive between turns and during approvals."""
-        return held_open(find_session(session, user, self.compiled.store)[0], self.compiled)
+        """Keep a session open, so that its cache can be kept alive between turns and during approvals."""
+        compiled = self.compiled
+        found, _ = find_session(session, user, compiled.store)
+        return kept_open(found, compiled.store, agent=compiled.settings.name)
 
     @property
     def sessions(self) -> Sessions:
+        """Lists, reads, forks and deletes the sessions in the agent's store."""
         return Sessions(self.compiled.store)
 
     def as_tool(self, *, budget: Budgets = None, **settings: Unpack[ToolSettings]) -> Tool:
@@ -175,11 +191,11 @@ class Agent(Settings):
             settings.setdefault("description", description.strip())
         return tool(delegate_to(functools.partial(self.run, budget=budget)), **settings)
 
-    def replace(self, **settings: Any) -> Self:
+    def replace(self, *, output_type: TypeForm[Output] | None = None, **settings: Unpack[AgentKeywords]) -> Self:
         """A copy with some settings changed. It shares what this agent has learned."""
         vars(self).setdefault("_learned", {})
         other = copy.copy(self)
-        Agent.__init__(other, **settings)
+        Agent.__init__(other, output_type=output_type, **settings)
         return other
 
     @property
@@ -191,21 +207,40 @@ class Agent(Settings):
     def compiled(self) -> CompiledAgent:
         """The settings as runs use them, checked. It is rebuilt when a setting has changed."""
         settings, state = snapshot(self), vars(self)
+        if settings.output_type is str and "__orig_class__" in state:  # Python notes `Agent[D, X](...)` there.
+            settings.output_type = _output_type_in(state["__orig_class__"])
         if "_compiled" not in state or vars(state["_compiled"].settings) != vars(settings):
             state["_compiled"] = CompiledAgent(settings, _tool_methods(self), state.setdefault("_learned", {}))
         compiled: CompiledAgent = state["_compiled"]
         return compiled
 
-    async def _execute(self, start: Start, consumer: Consumer | None = None) -> Result:
-        return await execute(self.compiled, self.loop, self.on_usage, start, consumer)
+    async def _execute(self, start: Start, reader: StreamReader | None = None) -> Result[Output]:
+        return await execute(self.compiled, start, loop=self.loop, on_usage=self.on_usage, reader=reader)
 
 
-def _declared_tools(cls: type[Agent]) -> dict[str, FunctionTool]:
-    members = (member for base in reversed(cls.__mro__) for member in vars(base).items())
-    return {name: value for name, value in members if isinstance(value, FunctionTool)}
+def _output_type_in(annotation: Any) -> Any:
+    """The `X` of `Agent[Deps, X]`, so that what a type checker is told also holds at run time. Otherwise `str`."""
+    output = get_args(annotation)[-1] if get_origin(annotation) is Agent else str
+    return str if output is Any or isinstance(output, TypeVar) else output
 
 
-def _tool_methods(agent: Agent) -> list[Tool]:
+def _members(cls: type[Agent[Any, Any]]) -> list[tuple[str, Any]]:
+    return [member for base in reversed(cls.__mro__) if base not in Agent.__mro__ for member in vars(base).items()]
+
+
+def _own_attributes(cls: type[Agent[Any, Any]]) -> dict[str, object]:
+    return {
+        name: value
+        for name, value in _members(cls)
+        if not (inspect.isfunction(value) or isinstance(value, Tool | staticmethod | classmethod))
+    }
+
+
+def _declared_tools(cls: type[Agent[Any, Any]]) -> dict[str, FunctionTool]:
+    return {name: value for name, value in _members(cls) if isinstance(value, FunctionTool)}
+
+
+def _tool_methods(agent: Agent[Any, Any]) -> list[Tool]:
     """The agent's `@tool` methods. A plain method that overrides one stays a tool."""
     declared = _declared_tools(type(agent))
     current = {name: getattr(agent, name) for name in declared}

@@ -18,11 +18,15 @@ EpochReason = Literal["compaction", "model", "prefix"]
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """Something that happened in the run with this id."""
+
     run_id: str
 
 
 @dataclass(frozen=True, slots=True)
 class RunStarted(Event):
+    """A run has its session, and is about to begin."""
+
     agent: str
     session_id: str
     parent_run_id: str | None
@@ -52,11 +56,15 @@ class TextDelta(Event):
 
 @dataclass(frozen=True, slots=True)
 class ThinkingDelta(Event):
+    """More of the model's reasoning has arrived. It is provisional, like text."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class CallFinished(Event):
+    """A model call has been answered and settled."""
+
     hold_id: str
     provider: str
     model: str
@@ -71,6 +79,8 @@ class CallFinished(Event):
 
 @dataclass(frozen=True, slots=True)
 class CallFailed(Event):
+    """An attempt at a model call has failed. `uncertain` is what stays charged for it."""
+
     hold_id: str
     provider: str
     model: str
@@ -81,11 +91,15 @@ class CallFailed(Event):
 
 @dataclass(frozen=True, slots=True)
 class ToolStarted(Event):
+    """A tool call is about to run."""
+
     call: ToolCall
 
 
 @dataclass(frozen=True, slots=True)
 class ToolFinished(Event):
+    """A tool call has its result, which is saved."""
+
     call: ToolCall
     result: ToolResult
     exception: BaseException | None
@@ -102,6 +116,8 @@ class CacheNotice(Event):
 
 @dataclass(frozen=True, slots=True)
 class CacheMissed(Event):
+    """A request read less from the cache than the one before it had left there."""
+
     miss: Miss
 
 
@@ -116,6 +132,8 @@ class EpochStarted(Event):
 
 @dataclass(frozen=True, slots=True)
 class BudgetWarning(Event):
+    """A pot is 80% used, or has no room for a step."""
+
     balance: Balance
 
 
@@ -137,9 +155,13 @@ class SubagentEvent(Event):
 
 @dataclass(frozen=True, slots=True)
 class RunFinished(Event):
+    """The run has ended with a result."""
+
     result: Result
 
 
 @dataclass(frozen=True, slots=True)
 class RunFailed(Event):
+    """The run has ended with an error, or was cancelled."""
+
     error: BaseException

@@ -15,6 +15,7 @@ _standard = logging.getLogger("symloop")
 
 
 def log(level: Level, event: str, **fields: Any) -> None:
+    """Log through the application's structlog if it has one, and otherwise to the standard logger `symloop`."""
     if _application_uses_structlog():
         getattr(sys.modules["structlog"].get_logger("symloop"), level)(event, **fields)
     elif _standard.isEnabledFor(_LEVELS[level]):
@@ -26,10 +27,12 @@ def log(level: Level, event: str, **fields: Any) -> None:
 
 
 def is_logged(kind: object) -> bool:
+    """Whether an event of this class could reach a log."""
     return _standard.isEnabledFor(logging.INFO) or _application_uses_structlog() or kind is events.HoldExceeded
 
 
 def log_event(event: events.Event) -> None:
+    """Log the parts of an event that hold no text of a user's or a model's."""
     if is_logged(type(event)) and (described := _describe(event)):
         level, name, fields = described
         log(level, name, run_id=event.run_id, **fields)

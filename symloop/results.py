@@ -5,14 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import StrEnum
-from typing import Any
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from symloop.cache import Miss, Notice, Policy
 from symloop.session import Approval, Session
 from symloop.usage import Usage
 
+Output = TypeVar("Output", default=Any, covariant=True)
+
 
 class Outcome(StrEnum):
+    """Why a run ended. Only `DONE` means that the model gave a whole answer."""
+
     DONE = "done"
     BUDGET_EXHAUSTED = "budget_exhausted"
     MAX_STEPS = "max_steps"
@@ -24,9 +30,11 @@ class Outcome(StrEnum):
     UNKNOWN_STOP = "unknown_stop"
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
-    output: Any
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Result(Generic[Output]):
+    """What a run gave, and what it cost."""
+
+    output: Output | None
     """The answer: text, or an instance of the agent's `output_type`. None when there is no answer."""
     outcome: Outcome
     cost: Decimal | None

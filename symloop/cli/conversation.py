@@ -20,11 +20,10 @@ from symloop.cli.common import ExitCode, default_store, load_agent
 from symloop.cli.explain import miss_json
 from symloop.cli.terminal import ask, drop_typed_ahead, note, plural, print_error, print_json
 from symloop.cli.view import Meter, View, approval_json, jsonable, show_in_full
-from symloop.config.inputs import UserPrompt
+from symloop.config import UserPrompt
 from symloop.errors import SymloopError
 from symloop.results import Outcome, Result
-from symloop.runtime.blocking import run_blocking
-from symloop.runtime.openings import Decisions
+from symloop.runtime import Decisions, run_blocking
 from symloop.session import Approval, Session
 
 _ENDINGS = {

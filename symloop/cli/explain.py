@@ -7,8 +7,8 @@ from typing import Any
 from symloop.cache import Miss
 from symloop.cli.common import JsonOption, SessionArgument, StoreOption, UserOption, blocking, existing_store
 from symloop.cli.terminal import count, dollars, moment, plural, print_json, print_table, say
+from symloop.conversation import Sessions
 from symloop.money import to_usd
-from symloop.runtime.sessions import Sessions
 from symloop.session import Session, Step
 from symloop.usage import Usage
 

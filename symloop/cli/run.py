@@ -15,10 +15,10 @@ import typer
 from symloop.budget import Budget
 from symloop.cli.common import AgentArgument, ExitCode, JsonOption, StoreOption, UserOption
 from symloop.cli.terminal import ask, note, plural
-from symloop.config.inputs import MAX_TEXT_CHARS
+from symloop.config import MAX_TEXT_CHARS
+from symloop.conversation import GENERATED
 from symloop.errors import ConfigError, SessionError
-from symloop.runtime.blocking import run_blocking
-from symloop.runtime.sessions import GENERATED
+from symloop.runtime import run_blocking
 
 if TYPE_CHECKING:
     from symloop.cli.conversation import Conversation

@@ -18,9 +18,9 @@ from symloop.cli.common import (
     place_of,
 )
 from symloop.cli.terminal import dollars, moment, note, plural, print_json, print_table, prose, say
+from symloop.conversation import Sessions
 from symloop.errors import ConfigError, SessionError
 from symloop.messages import Block, Media, Text, Thinking, ToolCall, ToolResult
-from symloop.runtime.sessions import Sessions
 from symloop.session.history import transcript
 
 app = typer.Typer(name="sessions")

@@ -1,17 +1,22 @@
 """What callers give an agent: its settings, and instructions and prompts as they write them."""
 
 from symloop.config.inputs import MAX_TEXT_CHARS, Parts, PromptPart, UserPrompt, read_parts
-from symloop.config.settings import Budgets, CacheChoice, Settings, Subscriber, budgets_in
+from symloop.config.settings import AgentKeywords, Budgets, CacheChoice, Settings, budgets_in, check_settings, snapshot
+from symloop.config.spelling import check_attributes, check_keywords
 
 __all__ = [
     "MAX_TEXT_CHARS",
+    "AgentKeywords",
     "Budgets",
     "CacheChoice",
     "Parts",
     "PromptPart",
     "Settings",
-    "Subscriber",
     "UserPrompt",
     "budgets_in",
+    "check_attributes",
+    "check_keywords",
+    "check_settings",
     "read_parts",
+    "snapshot",
 ]

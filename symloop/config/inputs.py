@@ -11,20 +11,30 @@ from symloop.providers.wire import ttl_of
 
 PromptPart = str | Text | Media | ToolResult | Mapping[str, Any]
 UserPrompt = PromptPart | Sequence[PromptPart]
+"""What `run` takes: text, `Media`, the results of tools that the caller ran, or a list of these."""
 
 # Several times what the largest context window holds.
 MAX_TEXT_CHARS = 20_000_000
 
 
 class Parts(NamedTuple):
+    """A prompt or instructions, taken apart and checked."""
+
     blocks: list[Text | Media]
     marks: list[tuple[int, str]]
     """The caller's own cache markers: a block's index and a TTL. They go on requests, never into history."""
     results: list[ToolResult]
+    """Of tools that the caller ran."""
+
+    @classmethod
+    def empty(cls) -> Parts:
+        """No prompt at all."""
+        return cls([], [], [])
 
 
 def read_parts(value: UserPrompt, what: str) -> Parts:
-    parts = Parts([], [], [])
+    """Read a prompt or instructions. `what` says which, for the errors."""
+    parts = Parts.empty()
     for item in value if isinstance(value, list | tuple) else [value]:
         match item:
             case Media():

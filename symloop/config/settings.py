@@ -5,50 +5,96 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from symloop.budget import Budget
 from symloop.budget.bound import Allowance
 from symloop.cache import CachePolicy, Strategy
 from symloop.clock import SYSTEM_CLOCK, Clock
 from symloop.errors import ConfigError
-from symloop.events import Event
+from symloop.metering import UsageObserver
 from symloop.providers import Provider
+from symloop.reporting import Subscriber
 from symloop.store import Store
 from symloop.tools import Tool, Toolset
 
-CacheChoice = CachePolicy | Strategy | str | bool | None
+CacheChoice = CachePolicy | Strategy | type[Strategy] | str | bool | None
+"""What `cache=` takes: on or off, the name of a strategy, a strategy, or a whole policy."""
 Budgets = Budget | Sequence[Budget] | None
-Subscriber = Callable[[Event], object]
+"""What `budget=` takes. Every budget in a list must pass."""
 
 
 class Settings:
+    """An agent's settings. Set them as attributes of a subclass, or as keywords."""
+
     name: str = ""
     """Names the agent in the store and in telemetry. The default is the class's name."""
     model: str | Provider | Sequence[str | Provider] = ""
-    """With a list, each model is the fallback of the one before."""
+    """Such as `"anthropic:claude-sonnet-5-6"`. With a list, each model is the fallback of the one before."""
     instructions: str | Sequence[str | Mapping[str, Any]] = ""
-    """One text, or layers with the most stable first."""
+    """The system prompt: one text, or layers with the most stable first."""
     tools: Sequence[Tool | Toolset | Callable[..., Any] | Mapping[str, Any]] = ()
+    """Functions, MCP servers, other agents' `as_tool()`, or tool definitions as dicts."""
     output_type: Any = str
+    """The type of the answer: anything that pydantic validates."""
     options: Mapping[str, Any] = {}
+    """Fields for the provider's request, such as `{"effort": "low"}`."""
     cache: CacheChoice = None
+    """How the prompt is cached. The default chooses the markers and keep-alives by itself."""
     cache_namespace: str | None = None
     """Keeps this agent's cache entries apart from other namespaces', on providers that can."""
     budget: Budgets = None
+    """Limits on what the agent's runs may spend. Without one there is no cap."""
     allowance: Allowance | None = None
+    """The most that tools run by the provider may add to one call."""
     store: str | Store | None = None
+    """Where sessions and the ledger are kept: `"sqlite:///PATH"`, `"postgresql://..."` or `"memory"`."""
     max_steps: int = 100
+    """How many replies one run may have."""
     max_output_tokens: int = 16_000
+    """The output limit of each reply."""
     max_attempts: int = 4
+    """How often a call is tried on each model."""
     max_depth: int = 5
+    """How deeply sub-agents may be nested."""
     max_tool_output_chars: int = 50_000
+    """A longer result is cut in the middle before the model sees it."""
     tool_timeout_s: float = 1800
+    """How long a tool may take, unless it sets its own limit."""
     session_wait_s: float = 600
+    """How long a run waits for a session that another run is using."""
     compact_at_tokens: int | None = None
-    """The default is four fifths of what the context window leaves for input."""
+    """The size at which the history is summarised. The default is four fifths of what the window leaves for input."""
     subscribers: Sequence[Subscriber] = ()
+    """Functions that are called with each event."""
     clock: Clock = SYSTEM_CLOCK
+    """The source of time, which tests can replace."""
+
+
+class AgentKeywords(TypedDict, total=False):
+    """The settings again, in the form in which a type checker reads keywords. A test keeps the two alike."""
+
+    name: str
+    model: str | Provider | Sequence[str | Provider]
+    instructions: str | Sequence[str | Mapping[str, Any]]
+    tools: Sequence[Tool | Toolset | Callable[..., Any] | Mapping[str, Any]]
+    options: Mapping[str, Any]
+    cache: CacheChoice
+    cache_namespace: str | None
+    budget: Budgets
+    allowance: Allowance | None
+    store: str | Store | None
+    max_steps: int
+    max_output_tokens: int
+    max_attempts: int
+    max_depth: int
+    max_tool_output_chars: int
+    tool_timeout_s: float
+    session_wait_s: float
+    compact_at_tokens: int | None
+    subscribers: Sequence[Subscriber]
+    clock: Clock
+    on_usage: UsageObserver
 
 
 NAMES = tuple(Settings.__annotations__)
@@ -66,7 +112,8 @@ def snapshot(agent: Settings) -> Settings:
     return settings
 
 
-def check(settings: Settings) -> None:
+def check_settings(settings: Settings) -> None:
+    """Raise `ConfigError` for a value of the wrong type or out of range."""
     for name in _COUNTS + _DURATIONS:
         value = getattr(settings, name)
         is_number = type(value) is int or (name in _DURATIONS and type(value) is float)
@@ -85,6 +132,7 @@ def check(settings: Settings) -> None:
 
 
 def budgets_in(value: Budgets) -> list[Budget]:
+    """A `budget=` argument as a list."""
     budgets = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(budget, Budget) for budget in budgets):
         raise ConfigError(f'budget={value!r} is not a Budget or a list of them. Write Budget(usd="0.50").')

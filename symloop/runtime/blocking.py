@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from symloop.errors import ConfigError
-from symloop.runtime.run import CALLER
+from symloop.runtime.subagents import CALLER, current_caller
 
 T = TypeVar("T")
 
@@ -25,9 +25,10 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process: a fork inherits
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
-    caller = CALLER.get()
-    loop = (caller and caller.run.loop) or _background_loop()  # A sub-agent joins its parent.
-    if asyncio._get_running_loop() is loop:
+    """Run a coroutine to its end from code that is not async."""
+    caller, parent = CALLER.get(), current_caller()
+    loop = parent.run.event_loop if parent else _background_loop()  # A sub-agent runs on its parent's loop.
+    if _running_loop() is loop:
         work.close()
         raise ConfigError("A blocking call in an async tool would stop the run that it waits for. Use `await`.")
     started, ended = Future[asyncio.Task[T]](), Future[asyncio.Task[T]]()
@@ -37,7 +38,7 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
         task.add_done_callback(ended.set_result)
         if caller and caller.is_abandoned:
             task.cancel()
-        elif caller and loop is caller.run.loop:
+        elif caller and parent:
             caller.blocking.add(task)
             task.add_done_callback(caller.blocking.discard)
 
@@ -49,6 +50,13 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
         ended.result()
         raise
     return task.result()
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
 
 
 def _background_loop() -> asyncio.AbstractEventLoop:

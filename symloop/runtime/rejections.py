@@ -21,6 +21,7 @@ _LEFT_OUT = "[The provider did not accept this result's images or documents, so 
 
 
 def is_too_long(error: ProviderError) -> bool:
+    """Whether the provider refused the request for its size."""
     return error.kind == TOO_LONG or error.status == 413
 
 
@@ -39,7 +40,7 @@ def revise_results(run: Run, error: ProviderError) -> bool:
     else:
         return False
     run.session.append(Revised(revised))
-    run.journal.working.prompt = None
+    run.conversation.history_was_edited()
     return True
 
 

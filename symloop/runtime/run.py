@@ -1,165 +1,110 @@
-"""The state of one run: what applies to it, and what it has spent."""
+"""What an agent's loop is given."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Hashable
-from contextvars import ContextVar
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Generic
 
-from symloop import events
-from symloop.budget import Balance, Budget, Pot, Scope
-from symloop.cache import CachePolicy, Miss, Notice, Policy
-from symloop.config.settings import Settings, Subscriber
-from symloop.logs import is_logged, log, log_event
-from symloop.messages import Message
-from symloop.money import NOTHING, Amount
-from symloop.providers import Provider
+from typing_extensions import TypeVar
+
+from symloop.config import Settings
+from symloop.conversation import Conversation
+from symloop.metering import Payer
+from symloop.money import Amount
+from symloop.reporting import Reporter
 from symloop.results import Outcome, Result
-from symloop.runtime.compiled import CompiledAgent, Observer, Toolbox
-from symloop.runtime.journal import Journal
-from symloop.runtime.streaming import Consumer
+from symloop.runtime.budgets import RunBudgets
+from symloop.runtime.start import Deps
 from symloop.session import Session
-from symloop.store import Store
+from symloop.tools import AnswerTool
 from symloop.usage import Usage
 
-P = ParamSpec("P")
-
-WARN_AT_FRACTION = 0.8
-NO_USAGE = Usage()
+Output = TypeVar("Output", default=Any)
 
 
 @dataclass(slots=True)
-class Caller:
-    """The tool call in which code is running. An agent that starts there is a sub-agent."""
+class ToolActivity:
+    """Where a run's tool calls stand, beyond what the session's log says."""
 
-    run: Run
-    call_id: str
-    is_over: bool = False
-    """A task that the tool started can outlive it, and go on to work for someone else."""
-    is_abandoned: bool = False
-    """Cancelled or timed out. A sync tool's thread runs on, but must start no more runs."""
-    blocking: set[asyncio.Task[Any]] = field(default_factory=set)
-    """The runs that its thread waits for."""
-
-
-CALLER: ContextVar[Caller | None] = ContextVar("symloop_caller", default=None)
-
-
-@dataclass(eq=False, repr=False)
-class Run:
-    id: str
-    compiled: CompiledAgent
-    settings: Settings
-    toolbox: Toolbox
-    session: Session
-    journal: Journal
-    store: Store
-    has_own_store: bool
-    """False where the store only stands in for none, and so keeps no preferences and nothing learned."""
-    scope: Scope
-    budgets: list[tuple[Budget, Scope]]
-    """Ours and every ancestor's."""
-    requested_policy: CachePolicy
-    policy: Policy
-    providers: list[Provider]
-    """The one in use, then its fallbacks."""
-    deps: Any
-    parent: Run | None
-    subscribers: list[Subscriber]
-    observer: Observer
-    meters: tuple[Pot, ...] = ()
-    """Pots with no limit, which total in the ledger what this run and its sub-agents are charged."""
-
-    consumer: Consumer | None = None
-    output: Any = None
-    steps: int = 0
-    usage: Usage = NO_USAGE
-    spent: Amount = NOTHING
-    uncertain: Amount = NOTHING
-    balances: tuple[Balance, ...] = ()
-    misses: list[Miss] = field(default_factory=list)
-    notices: dict[str, Notice] = field(default_factory=dict)
-    tool_errors: list[BaseException] = field(default_factory=list)
-    observations: list[Any] = field(default_factory=list)
-    """What the strategy has seen since its learning was last stored."""
-    marked_prompt: tuple[int, Message, list[tuple[int, str]]] | None = None
-    """The prompt's place in the history, the prompt, and the caller's own markers on it."""
-    claim: object = None
-    """Keeps the run's pots in the memory store."""
-    running_calls: set[str] = field(default_factory=set)
-    """Tool calls that have started and have no result."""
-    has_given_up_compacting: bool = False
+    running: set[str] = field(default_factory=set)
+    """The ids of the calls that have started and have no result."""
     is_approved: bool = False
     """The open calls were approved just now. Never stored, so that a yes cannot outlive a crash and count twice."""
-    loop: asyncio.AbstractEventLoop | None = field(default_factory=asyncio.get_running_loop)
-    """None once the run has ended."""
+    errors: list[BaseException] = field(default_factory=list)
+    """What tools have raised, those of sub-agents included."""
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Run(Generic[Deps, Output]):
+    """One call of `run` or `resume`, while it lasts.
+
+    A loop reads `session`, `deps`, `settings`, `steps`, `usage` and `spent`, and sets `output`.
+    """
+
+    id: str
+    session: Session
+    deps: Deps
+    settings: Settings
+    """The agent's settings as they were when the run began."""
+    steps: int = 0
+    """How many replies the run has had."""
+    output: Output | None = None
+
+    # The parts that do the run's work. Each keeps its own state.
+    conversation: Conversation
+    payer: Payer
+    reporter: Reporter
+    budgets: RunBudgets
+    answer_tool: AnswerTool | None
+    tool_activity: ToolActivity = field(default_factory=ToolActivity)
+
+    parent: Run[Any, Any] | None = None
+    """The run whose tool started this one."""
+    event_loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    has_ended: bool = False
+    is_suspended: bool = False
+    """Set this to end the run before its next model call, as `max_steps`. It can then be resumed anywhere."""
     _counts: Counter[Hashable] = field(default_factory=Counter)
 
-    def lineage(self) -> list[Run]:
-        return [self, *self.parent.lineage()] if self.parent else [self]
+    @property
+    def usage(self) -> Usage:
+        """The tokens that the run and its sub-agents have used so far."""
+        return self.payer.usage
 
-    def pots(self) -> tuple[Pot, ...]:
-        now = self.settings.clock.now()
-        return (*[budget.pot(scope, now) for budget, scope in self.budgets], *self.meters)
+    @property
+    def spent(self) -> Amount:
+        """What the run and its sub-agents have been charged so far, apart from uncertain charges."""
+        return self.payer.spent
 
     def allows(self, what: Hashable, times: int) -> bool:
         """Count one more of something, and tell whether that is still within `times` for this run."""
         self._counts[what] += 1
         return self._counts[what] <= times
 
-    def charge(self, usage: Usage | None, spent: Amount, uncertain: Amount) -> None:
-        for run in self.lineage():
-            run.usage = run.usage + usage if usage else run.usage
-            run.spent, run.uncertain = run.spent.plus(spent), run.uncertain.plus(uncertain)
+    async def save(self) -> None:
+        """Save what has been added to the session now, instead of with the next model call."""
+        await self.conversation.save()
 
-    def warn(self, balance: Balance) -> None:
-        if self.allows(("warning", balance.pot), 1):
-            self.emit(events.BudgetWarning, balance)
+    def lineage(self) -> list[Run[Any, Any]]:
+        """This run, its parent, and so on up to the one that no tool started."""
+        return [self, *self.parent.lineage()] if self.parent else [self]
 
-    def emit(self, kind: Callable[Concatenate[str, P], events.Event], *fields: P.args, **named: P.kwargs) -> None:
-        """Make an event of this run, if anyone would hear of it."""
-        if not (self.subscribers or self.consumer or self.parent or is_logged(kind)):
-            return
-        event = kind(self.id, *fields, **named)
-        log_event(event)
-        for subscriber in self.subscribers:
-            notify(subscriber, event)
-        if self.consumer:
-            self.consumer.receive(event)
-        if self.parent:
-            for ancestor in self.parent.lineage():
-                if ancestor.consumer:
-                    ancestor.consumer.receive(events.SubagentEvent(ancestor.id, event))
-
-    async def wait_for_consumer(self) -> None:
-        """Nothing is paid for, and no tool runs, for a consumer that has stopped reading."""
-        for run in self.lineage():
-            if run.consumer and run.loop is self.loop:
-                await run.consumer.caught_up()
-
-    def result(self, outcome: Outcome) -> Result:
+    def result(self, outcome: Outcome) -> Result[Output]:
+        """What the caller gets when the run ends this way."""
         return Result(
-            self.output,
-            outcome,
-            self.spent.usd,
-            self.uncertain.usd,
-            self.usage,
-            self.session,
-            self.steps,
-            self.policy,
-            tuple(self.misses),
-            self.session.approvals,
-            tuple(self.tool_errors),
-            tuple(self.notices.values()),
+            output=self.output,
+            outcome=outcome,
+            cost=self.payer.spent.usd,
+            uncertain_cost=self.payer.uncertain.usd,
+            usage=self.payer.usage,
+            session=self.session,
+            steps=self.steps,
+            policy=self.conversation.policy,
+            misses=tuple(self.reporter.misses),
+            approvals=self.session.approvals,
+            tool_errors=tuple(self.tool_activity.errors),
+            notices=tuple(self.reporter.notices.values()),
         )
-
-
-def notify(callback: Callable[..., object], *arguments: object) -> None:
-    """Watching a run must not break it."""
-    try:
-        callback(*arguments)
-    except Exception as error:
-        log("warning", "callback_failed", callback=getattr(callback, "__qualname__", ""), error=type(error).__name__)

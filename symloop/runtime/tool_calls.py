@@ -8,11 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from symloop import events
+from symloop.conversation import keep_alive_during_tools
 from symloop.errors import ToolError
 from symloop.messages import ToolCall, ToolResult
 from symloop.results import Outcome
-from symloop.runtime.keep_alive import KeepAlive
-from symloop.runtime.run import CALLER, Caller, Run
+from symloop.runtime.run import Run
+from symloop.runtime.subagents import CALLER, Caller
 from symloop.session import Paused
 from symloop.tools import ClientTool, Context, to_result
 
@@ -21,53 +22,56 @@ RunTool = Callable[[Run, ToolCall], Awaitable[object]]
 
 async def answer_open_calls(run: Run, run_tool: RunTool) -> Outcome | None:
     """Give each open call a result, or return the outcome that says who must."""
-    session, tools = run.session, run.toolbox.tools
+    session, tools = run.session, run.conversation.tools
     if not (calls := session.open_calls):
         return None
-    if not session.approvals and not run.is_approved:
+    if not session.approvals and not run.tool_activity.is_approved:
         waiting = tuple(call.id for call in calls if call.name in tools and tools[call.name].needs_approval(call))
         if waiting:  # The whole turn waits: its calls may depend on each other.
             session.append(Paused(waiting))
     if session.approvals:
         return Outcome.AWAITING_APPROVAL
-    run.is_approved = False
-    await run.wait_for_consumer()
-    await run.journal.save()  # A yes is used up on disk before it takes effect.
-    max_chars = _room_for_each(run, len(calls))
+    run.tool_activity.is_approved = False
+    await run.reporter.wait_for_readers()
+    await run.save()  # Saved first, a yes cannot be used again after a crash.
+    max_chars = _max_chars_for_each(run, len(calls))
     for batch in _batches(run, calls):
-        await _all(run, [asyncio.create_task(_answer(run, call, run_tool, max_chars)) for call in batch])
+        await _finish_all(run, [asyncio.create_task(_answer(run, call, run_tool, max_chars)) for call in batch])
     return Outcome.AWAITING_TOOLS if session.open_calls else None
 
 
 def answer_unstarted_calls(run: Run) -> None:
     """After an interruption: these calls are known not to have run, which a resumed run could not tell."""
     for call in () if run.session.approvals else run.session.open_calls:
-        if call.id not in run.running_calls and not can_stay_open(run, call):
+        if call.id not in run.tool_activity.running and not can_stay_open(run, call):
             run.session.append(ToolResult.error(call, "Not run: the run was interrupted before this call started."))
 
 
 def can_stay_open(run: Run, call: ToolCall) -> bool:
-    tool = run.toolbox.tools.get(call.name)
+    """Whether an interrupted call needs no error result, because it is safe to run again or the caller runs it."""
+    tool = run.conversation.tools.get(call.name)
     return bool(tool and (tool.idempotent or isinstance(tool, ClientTool)))
 
 
 async def invoke(run: Run, call: ToolCall) -> object:
-    tools = run.toolbox.tools
+    """Run the tool that a call names."""
+    tools = run.conversation.tools
     if call.name not in tools:
         raise ToolError(f"There is no tool named {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
     return await tools[call.name].run(call, Context(run.deps, run.session.user, run.session.id, call.id))
 
 
-def _room_for_each(run: Run, calls: int) -> int:
+def _max_chars_for_each(run: Run, calls: int) -> int:
     """A turn's results fill about half the window at most, unless their text is dense."""
-    limit, window = run.settings.max_tool_output_chars, run.providers[0].model.rules.context_window
+    limit, window = run.settings.max_tool_output_chars, run.conversation.model.rules.context_window
     return limit if window is None else min(limit, 2 * window // calls)
 
 
 def _batches(run: Run, calls: Sequence[ToolCall]) -> list[list[ToolCall]]:
+    """The calls that we run, in groups whose members run at once. A sequential tool is a group of its own."""
     batches: list[list[ToolCall]] = [[]]
     for call in calls:
-        tool = run.toolbox.tools.get(call.name)
+        tool = run.conversation.tools.get(call.name)
         if isinstance(tool, ClientTool):
             continue
         if tool and tool.sequential:
@@ -77,14 +81,14 @@ def _batches(run: Run, calls: Sequence[ToolCall]) -> list[list[ToolCall]]:
     return [batch for batch in batches if batch]
 
 
-async def _all(run: Run, tasks: list[asyncio.Task[None]]) -> None:
+async def _finish_all(run: Run, tasks: list[asyncio.Task[None]]) -> None:
     """Run all to their end, keeping the cache alive. If one fails or we are cancelled, none is left running."""
     keep_alive = None
     try:
         await asyncio.sleep(0)  # Tools that wait for nothing are done after this.
         for task in tasks:
             if not (keep_alive or task.done()):
-                keep_alive = KeepAlive(run, "tool")
+                keep_alive = keep_alive_during_tools(run.conversation)
             await task
     except BaseException:
         await _cancel(tasks)
@@ -96,9 +100,9 @@ async def _all(run: Run, tasks: list[asyncio.Task[None]]) -> None:
 
 
 async def _answer(run: Run, call: ToolCall, run_tool: RunTool, max_chars: int) -> None:
-    run.running_calls.add(call.id)
+    run.tool_activity.running.add(call.id)
     clock = run.settings.clock
-    run.emit(events.ToolStarted, call)
+    run.reporter.emit(events.ToolStarted, call)
     started_at, exception = clock.now(), None
     try:
         result = to_result(call.id, await _within_time(run, call, run_tool), max_chars)
@@ -111,15 +115,15 @@ async def _answer(run: Run, call: ToolCall, run_tool: RunTool, max_chars: int) -
         result = to_result(call.id, f"The tool failed with {type(error).__name__}.", max_chars, is_error=True)
         exception = error
         for affected in run.lineage():
-            affected.tool_errors.append(error)
+            affected.tool_activity.errors.append(error)
     run.session.append(result)
-    run.running_calls.remove(call.id)
-    await run.journal.save()
-    run.emit(events.ToolFinished, call, result, exception, clock.now() - started_at)
+    run.tool_activity.running.remove(call.id)
+    await run.save()
+    run.reporter.emit(events.ToolFinished, call, result, exception, clock.now() - started_at)
 
 
 async def _within_time(run: Run, call: ToolCall, run_tool: RunTool) -> object:
-    tool = run.toolbox.tools.get(call.name)
+    tool = run.conversation.tools.get(call.name)
     seconds = (tool and tool.timeout_s) or run.settings.tool_timeout_s
     deadline = asyncio.timeout(None)
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from symloop.agent import Agent
-from symloop.config.settings import Subscriber
 from symloop.errors import ConfigError
 from symloop.messages import json_bytes, to_json
+from symloop.reporting import Subscriber
 from symloop.server.client_request import ClientRequest
 from symloop.server.problems import Problem
 from symloop.store import Store

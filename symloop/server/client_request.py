@@ -13,7 +13,7 @@ from symloop.cache import CachePolicy, Policy
 from symloop.messages import Media, Message, Text, ToolCall, ToolResult, ToolSpec, to_json
 from symloop.money import to_usd
 from symloop.results import Result
-from symloop.runtime.openings import Decisions
+from symloop.runtime import Decisions
 from symloop.server.problems import Problem
 from symloop.session import Approval
 

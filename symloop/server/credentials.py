@@ -18,9 +18,9 @@ from urllib.parse import urlsplit
 import jwt
 from cachetools import TTLCache
 
+from symloop.conversation import MAX_ID_CHARS
 from symloop.errors import ConfigError
 from symloop.logs import log
-from symloop.runtime.sessions import MAX_ID_CHARS
 from symloop.server.problems import Problem
 from symloop.store import Keys
 

@@ -14,9 +14,9 @@ from contextlib import asynccontextmanager, suppress
 from cachetools import TTLCache
 
 from symloop.agent import Agent
+from symloop.conversation import GENERATED
 from symloop.errors import StoreError
 from symloop.messages import Block, Media, Text, ToolCall, ToolResult
-from symloop.runtime.sessions import GENERATED
 from symloop.server.client_request import ClientReply, ClientRequest
 from symloop.server.history import ConversationDigest, as_records
 from symloop.server.problems import Problem

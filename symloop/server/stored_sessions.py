@@ -12,8 +12,7 @@ from weakref import WeakValueDictionary
 from symloop.agent import Agent
 from symloop.cache.waits import IDLE_LIMIT_S
 from symloop.clock import Timer
-from symloop.runtime.journal import working, writing
-from symloop.runtime.sessions import find_session
+from symloop.conversation import find_session, is_up_to_date, writing
 from symloop.server.client_request import ClientRequest, NewInput
 from symloop.server.history import as_records, missing_input
 from symloop.server.problems import Problem
@@ -55,9 +54,8 @@ class StoredSessions:
         if info and info.agent not in ("", request.agent):  # Otherwise a client could forge tool calls.
             raise Problem(409, f"This session is with {info.agent}. Name that as the model, or use a new X-Session-Id.")
         session, may_create = find_session(key.id, key.owner, self._store)
-        state = working(session)
         # Taking the lease costs two commits, so it is left to the run unless there is something to load or to add.
-        has_changed = ((info.uid, info.length) if info else (None, 0)) != (state.uid, session.length)
+        has_changed = not is_up_to_date(session, info)
         if has_changed or (request.history and not session.length):
             async with writing(
                 session, self._store, agent=request.agent, create=may_create, wait_s=agent.session_wait_s

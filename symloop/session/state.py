@@ -9,7 +9,6 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
 
 from symloop.errors import SessionError
 from symloop.messages import Message, Reply, ToolCall, ToolResult, json_bytes
@@ -34,8 +33,6 @@ class Session:
         self.stored = stored
         self.may_be_new = may_be_new
         """False once it is known to have existed, so that using a deleted session cannot bring it back empty."""
-        self.working: Any = None
-        """The runtime's cache over this session. Losing it costs only time."""
         self.reset()
 
     def reset(self, start: int = 0) -> None:
@@ -55,9 +52,6 @@ class Session:
         self._calls: dict[str, ToolCall] = {}
         self._results: dict[str, ToolResult] = {}
         self._turn_position = 0
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"working": None}
 
     def __repr__(self) -> str:
         return f"Session({self.id!r}, {len(self.messages)} messages)"

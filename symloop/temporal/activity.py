@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -18,24 +17,24 @@ from temporalio.client import WorkflowExecutionStatus
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from symloop import events
 from symloop.agent import Agent
 from symloop.budget import Budget
 from symloop.errors import ProviderError, SessionError, StoreError
+from symloop.metering import retries
 from symloop.results import Outcome
-from symloop.runtime import openings, retries
-from symloop.runtime.lifecycle import Start, execute
-from symloop.runtime.run import Run
+from symloop.runtime import Run, Start, decide, execute
 from symloop.session import Record, RunBegan, Step, Withdrawn
-from symloop.temporal.locker import Locker
-from symloop.temporal.workflow import ADVANCE, Leg, Progress
+from symloop.temporal.payloads import Payloads
+from symloop.temporal.workflow import ADVANCE, Leg, LegReport
 
 HEARTBEAT_S = 1.0
 """A cancel reaches a worker only in the answer to a heartbeat."""
 MAX_WAIT_S = 86_400
 
 
-class Advancer:
+class LegRunner:
+    """Holds the activity that a worker registers for one agent."""
+
     def __init__(self, agent: Agent, deps: Any) -> None:
         settings = agent.compiled.settings
         budgets = [_same_everywhere(each, f"{settings.name}/{n}") for n, each in enumerate(agent.compiled.budgets)]
@@ -43,7 +42,8 @@ class Advancer:
         self._agent, self._deps = agent.replace(budget=budgets, session_wait_s=wait_s), deps
 
     @activity.defn(name=ADVANCE)
-    async def advance(self, leg: Leg) -> Progress:
+    async def advance(self, leg: Leg) -> LegReport:
+        """Run the agent's loop until the run ends or must wait, with heartbeats meanwhile."""
         attempt = _Attempt(self._agent, leg, self._deps)
         work = asyncio.create_task(attempt.make())
         shutdown = asyncio.create_task(activity.wait_for_worker_shutdown())
@@ -69,79 +69,82 @@ class _Attempt:
 
     def __init__(self, agent: Agent, leg: Leg, deps: Any) -> None:
         self._agent, self._leg, self._deps = agent, leg, deps
-        self._locker = Locker(agent.compiled, leg.job.id, leg.job.session, leg.job.user)
-        self._failures = leg.after.failures
+        self._payloads = Payloads(agent.compiled, leg.job.id, leg.job.session, leg.job.user)
 
     def hand_over(self) -> None:
         """Have the loop end after this step, where another worker can take over with no outcome left unknown."""
         self._is_leaving = True
         if self._run:
-            self._run.settings.max_steps = 0
+            self._run.is_suspended = True
 
-    async def make(self) -> Progress:
+    async def make(self) -> LegReport:
         """Temporal records an error's whole chain, and the worker logs it. So ours have none, and quote no text."""
         try:
-            failure: Exception | None = await self._locker.error()
+            failure: Exception | None = await self._payloads.error()
             if failure is None:  # A run that has failed is not tried again.
                 try:
                     progress = await self._progress()
-                    await self._locker.drop_reasons(self._leg.decisions)
+                    await self._payloads.drop_reasons(self._leg.decisions)
                     return progress
                 except StoreError:
                     raise
                 except Exception as error:
-                    await self._locker.put_error(failure := error)
+                    await self._payloads.put_error(failure := error)
         except StoreError as error:
             raise ApplicationError(str(error), type="StoreError") from None
         raise ApplicationError("The run failed.", type=type(failure).__name__, non_retryable=True)
 
-    async def _progress(self) -> Progress:
+    async def _progress(self) -> LegReport:
         agent, job, settings = self._agent, self._leg.job, self._agent.compiled.settings
         budgets = [Budget.from_json(budget) for budget in job.budgets]
-        prompt = await self._locker.prompt()
-        start = Start(prompt, job.session, job.user, self._deps, job.cache, budgets, run_id=job.id)
+        prompt = await self._payloads.prompt()
+        start = Start(
+            prompt=prompt,
+            session=job.session,
+            user=job.user,
+            deps=self._deps,
+            cache=job.cache,
+            budget=budgets,
+            run_id=job.id,
+            counters=(self._payloads.counter,),
+            earlier_failures=self._leg.after.failures,
+        )
         try:
-            result = await execute(agent.compiled, self._loop, agent.on_usage, start)
+            result = await execute(agent.compiled, start, loop=self._loop, on_usage=agent.on_usage)
         except ProviderError as error:
             # The loop has already waited out shorter ones.
             wait_s = (error.retryable and error.retry_after_s) or 0
             if not retries.MAX_RETRY_AFTER_S < wait_s <= MAX_WAIT_S or self._failures >= settings.max_attempts:
                 raise
-            return Progress(wait_s=wait_s, failures=self._failures)
+            return LegReport(wait_s=wait_s, failures=self._failures)
         if result.outcome is Outcome.AWAITING_APPROVAL:
-            return Progress(approvals=[approval.id for approval in result.approvals])
+            return LegReport(approvals=[approval.id for approval in result.approvals])
         if result.outcome is Outcome.MAX_STEPS and result.steps < settings.max_steps and self._is_leaving:
-            return Progress(failures=self._failures)
-        progress = Progress(result.steps, result.outcome.value, result.session.length)
-        await self._locker.put_output(result.output, result.session)
+            return LegReport(failures=self._failures)
+        progress = LegReport(result.steps, result.outcome.value, result.session.length)
+        await self._payloads.put_output(result.output, result.session)
         return progress
 
     async def _loop(self, run: Run) -> Outcome:
         session = run.session
         if isinstance(session.log[-1], Withdrawn):
             raise SessionError("The prompt was rejected, and its worker was lost before it could say why.")
-        await run.journal.save()
-        await self._locker.drop_prompt()
-        run.meters = (self._locker.meter,)
+        await run.save()
+        await self._payloads.drop_prompt()
         run.steps = _steps_of(run.id, await self._agent.sessions.records(session) if session.start else session.log)
-        run.settings = copy.copy(run.settings)
-        run.settings.max_attempts = max(1, run.settings.max_attempts - self._failures)
-        run.subscribers.append(functools.partial(self._count_failures, run))
         # Any that an earlier attempt has used no longer wait.
         given = self._leg.decisions
         if decisions := {each.id: given[each.id] for each in session.approvals if each.id in given}:
-            openings.pick_up(run, await self._locker.with_reasons(decisions), is_retry=True)
+            decide(run, await self._payloads.with_reasons(decisions))
         self._run = run
         if self._is_leaving:
             self.hand_over()
         return await self._agent.loop(run)
 
-    def _count_failures(self, run: Run, event: events.Event) -> None:
+    @property
+    def _failures(self) -> int:
         """A call has `max_attempts` on its last model, however many timers come between them."""
-        if event.run_id == run.id and isinstance(event, events.CallFinished):
-            self._failures, run.settings.max_attempts = 0, run.compiled.settings.max_attempts
-        elif event.run_id == run.id and isinstance(event, events.CallFailed) and len(run.providers) == 1:
-            self._failures += 1
+        return self._run.conversation.failures if self._run else self._leg.after.failures
 
 
 async def _is_only_thought_dead() -> bool:

@@ -22,17 +22,16 @@ from temporalio.worker import Worker
 
 from symloop.agent import Agent
 from symloop.cache import CachePolicy
-from symloop.config.inputs import UserPrompt
-from symloop.config.settings import Budgets, budgets_in
+from symloop.config import Budgets, UserPrompt, budgets_in
+from symloop.conversation import find_session
 from symloop.errors import ConfigError, SessionError, SymloopError
 from symloop.messages import json_bytes
 from symloop.results import Outcome
-from symloop.runtime.openings import Decisions, are_decisions
-from symloop.runtime.sessions import find_session
+from symloop.runtime import Decisions, are_decisions
 from symloop.session import Approval, Session
-from symloop.temporal.activity import HEARTBEAT_S, Advancer
-from symloop.temporal.locker import Locker, shared_store
-from symloop.temporal.workflow import Job, Leg, Progress, RunWorkflow
+from symloop.temporal.activity import HEARTBEAT_S, LegRunner
+from symloop.temporal.payloads import Payloads, shared_store
+from symloop.temporal.workflow import Leg, LegReport, RunRequest, RunWorkflow
 
 DEFAULT_ADDRESS = "localhost:7233"
 FIRST_POLL_S, LONGEST_POLL_S = 0.05, 2.0
@@ -111,15 +110,15 @@ class DurableAgent:
         run_id = os.urandom(12).hex()
         found, _ = find_session(f"durable-{run_id}" if session is None else session, user, self._store)
         budgets = [each.to_json() for each in budgets_in(budget)]
-        job = Job(run_id, found.id, found.user, budgets, cache, approval_timeout_s, heartbeat_timeout_s)
-        locker = Locker(self._agent.compiled, run_id, found.id, found.user)
-        await locker.put_prompt(prompt)
+        job = RunRequest(run_id, found.id, found.user, budgets, cache, approval_timeout_s, heartbeat_timeout_s)
+        payloads = Payloads(self._agent.compiled, run_id, found.id, found.user)
+        await payloads.put_prompt(prompt)
         try:
             handle = await self._client.start_workflow(
                 RunWorkflow.run, Leg(job), id=_workflow_id(found), task_queue=self.task_queue, memo={"run": run_id}
             )
         except WorkflowAlreadyStartedError:
-            await locker.drop_prompt()
+            await payloads.drop_prompt()
             raise SessionError(
                 f"Session {found.id!r} has a run under way. Wait for its result, or cancel it."
             ) from None
@@ -140,7 +139,7 @@ class DurableAgent:
             self._client,
             task_queue=self.task_queue,
             workflows=[RunWorkflow],
-            activities=[Advancer(self._agent, deps).advance],
+            activities=[LegRunner(self._agent, deps).advance],
             max_concurrent_activities=max_runs,
             max_cached_workflows=0,  # Histories are short, and then no workflow waits for a dead worker's cache.
             max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_S),
@@ -157,10 +156,10 @@ class DurableRun:
         self.session_id = session.id
         self.workflow_id = _workflow_id(session)
         self._agent, self._session, self._run_id = agent, session, run_id
-        self._locker = Locker(agent.compiled, run_id, session.id, session.user)
+        self._payloads = Payloads(agent.compiled, run_id, session.id, session.user)
         # A long run is a chain of executions. Messages go to its last, and its result is followed from its first.
         self._last = client.get_workflow_handle(self.workflow_id, first_execution_run_id=first_execution)
-        self._first = client.get_workflow_handle(self.workflow_id, run_id=first_execution, result_type=Progress)
+        self._first = client.get_workflow_handle(self.workflow_id, run_id=first_execution, result_type=LegReport)
 
     async def approvals(self, *, wait: bool = True) -> tuple[Approval, ...]:
         """The calls that need a decision. With `wait`, it is empty only once the run has ended."""
@@ -179,12 +178,12 @@ class DurableRun:
         """Map ids to True, False, or a reason for saying no. The run goes on once all of a turn's are decided."""
         if not are_decisions(approvals):
             raise ConfigError(f"{approvals!r:.80} must map ids to True, False, or a reason for saying no.")
-        decisions = await self._locker.put_reasons(approvals)
+        decisions = await self._payloads.put_reasons(approvals)
         try:
             with _unless_missing(f"The run on session {self.session_id!r} has ended, so no call waits."):
                 await self._last.execute_update(RunWorkflow.decide, decisions)
         except (temporal.WorkflowUpdateFailedError, SessionError) as error:
-            await self._locker.drop_reasons(decisions)
+            await self._payloads.drop_reasons(decisions)
             raise SessionError(str(error.__cause__ or error)) from None
 
     async def cancel(self) -> None:
@@ -195,16 +194,16 @@ class DurableRun:
     async def result(self) -> DurableResult:
         """Wait for the end. A run that failed raises what `Agent.run` would have."""
         try:
-            progress: Progress = await self._first.result()
+            progress: LegReport = await self._first.result()
         except temporal.WorkflowFailureError as failure:
-            await self._locker.drop_prompt()
-            error = await self._locker.error() or SymloopError(_why_stopped(failure))
+            await self._payloads.drop_prompt()
+            error = await self._payloads.error() or SymloopError(_why_stopped(failure))
             error.session = self._session
-            error.cost, error.uncertain_cost = await self._locker.charges()
+            error.cost, error.uncertain_cost = await self._payloads.charges()
             raise error from failure
         session = Session(self._session.id, self._session.user, stored=True)
         session.extend((await self._agent.sessions.records(session))[: progress.session_length])
-        output, charges = await self._locker.output(session), await self._locker.charges()
+        output, charges = await self._payloads.output(session), await self._payloads.charges()
         outcome = Outcome(str(progress.outcome))
         return DurableResult(output, outcome, *charges, progress.steps, session)
 

@@ -25,7 +25,9 @@ _LONGEST_LEG = timedelta(days=365)
 
 
 @dataclass(frozen=True)
-class Job:
+class RunRequest:
+    """What a durable run was started with, apart from its prompt."""
+
     id: str
     session: str
     user: str | None
@@ -36,7 +38,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Progress:
+class LegReport:
     """Where a leg stopped. With no outcome, there is another."""
 
     steps: int = 0
@@ -52,14 +54,16 @@ class Progress:
 class Leg:
     """The part of a run between two waits."""
 
-    job: Job
-    after: Progress = field(default_factory=Progress)
+    job: RunRequest
+    after: LegReport = field(default_factory=LegReport)
     decisions: dict[str, bool | str] = field(default_factory=dict)
 
 
 # The sandbox would import symloop again for each run, to guard code that touches nothing outside this file.
 @workflow.defn(name="symloop.run", sandboxed=False)
 class RunWorkflow:
+    """One durable run: legs on workers, with the waits for timers and approvals between them."""
+
     @workflow.init
     def __init__(self, leg: Leg) -> None:
         self._job = leg.job
@@ -67,12 +71,12 @@ class RunWorkflow:
         self._decisions: dict[str, bool | str] = {}
 
     @workflow.run
-    async def run(self, leg: Leg) -> Progress:
+    async def run(self, leg: Leg) -> LegReport:
         while True:
-            progress: Progress = await workflow.execute_activity(
+            progress: LegReport = await workflow.execute_activity(
                 ADVANCE,
                 leg,
-                result_type=Progress,
+                result_type=LegReport,
                 start_to_close_timeout=_LONGEST_LEG,
                 heartbeat_timeout=timedelta(seconds=self._job.heartbeat_timeout_s),
                 retry_policy=_RECOVERY,

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from symloop import Agent, Allowance, Budget, ConfigError, Media, Prices, StoreError, events, register_model
-from symloop.runtime.steps import CLOSING_NOTE
+from symloop.runtime.step import CLOSING_NOTE
 from symloop.simulator import Call, Fault, Reply, Simulator
 from symloop.store import MemoryStore, open_store
 from tests.kit import MODEL, agent_on, looks_up, of_type

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from symloop import Budget, ConfigError, SessionError, events
+from symloop.conversation.encoded import EncodedRequest
 from symloop.messages import Media, Message, Opaque, Text, Thinking, ToolCall, ToolResult, to_json
 from symloop.providers import Anthropic
 from symloop.providers.wire import RequestHead
-from symloop.runtime.prompt import Prompt
 from symloop.session import Session, decode, encode
 from symloop.simulator import Call, Reply
 from symloop.store import MemoryStore
@@ -188,9 +188,9 @@ def test_saving_and_loading_gives_the_same_request_bytes(log):
     def render(records):
         session = Session("s")
         session.extend(records)
-        prompt = Prompt(Anthropic(MODEL_ID).wire(RequestHead([], [], {})))
+        prompt = EncodedRequest(Anthropic(MODEL_ID).wire(RequestHead([], [], {})))
         prompt.follow(session.messages, len(session.messages))
-        return b"".join(prompt.body(()).chunks)
+        return prompt.body((), b"")
 
     loaded = [decode(encode(record)) for record in log]
     assert render(loaded) == render(log)

@@ -9,7 +9,7 @@ import pytest
 from symloop import Usage
 from symloop.messages import Opaque, Text, Thinking, ToolCall
 from symloop.providers import Anthropic
-from symloop.providers.base import Request
+from symloop.providers.base import WireRequest
 from tests.kit import MODEL_ID
 
 
@@ -18,6 +18,9 @@ class Deltas:
         self.texts = []
 
     def began(self, prompt_usage=None): ...
+    def tool_arguments(self, number, name, delta):
+        pass
+
     def thinking(self, delta): ...
     def text(self, delta):
         self.texts.append(delta)
@@ -30,7 +33,7 @@ def client_replaying(body):
 
 
 async def decode(body, deltas=None):
-    return await Anthropic(MODEL_ID, client_replaying(body)).send(Request([b"{}"], {}, True), deltas or Deltas())
+    return await Anthropic(MODEL_ID, client_replaying(body)).send(WireRequest([b"{}"], {}, True), deltas or Deltas())
 
 
 async def test_every_recorded_stream_decodes_as_the_sdk_decodes_it(shared_data):

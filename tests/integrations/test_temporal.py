@@ -13,13 +13,13 @@ from temporalio.testing import ActivityEnvironment
 
 from symloop import Agent, Budget, ConfigError, Media, Outcome, ProviderError, SessionError, SymloopError, tool
 from symloop.errors import StoreError
-from symloop.runtime import retries
+from symloop.metering import retries
 from symloop.simulator import Call, Fault, Reply
 from symloop.store import open_store
 from symloop.temporal import DurableAgent, activity, client, workflow
-from symloop.temporal.activity import Advancer
-from symloop.temporal.locker import Locker
-from symloop.temporal.workflow import Job, Leg
+from symloop.temporal.activity import LegRunner
+from symloop.temporal.payloads import Payloads
+from symloop.temporal.workflow import Leg, RunRequest
 from tests.integrations.processes import reserve_port, until
 from tests.kit import agent_on, lookup
 
@@ -227,12 +227,12 @@ async def test_what_cannot_work_is_refused_before_it_starts(make, temporal_addre
 
 async def advance(agent, leg, prompt=None):
     if prompt:
-        await Locker(agent.compiled, leg.job.id, leg.job.session, None).put_prompt(prompt)
-    return await ActivityEnvironment().run(Advancer(agent, None).advance, leg)
+        await Payloads(agent.compiled, leg.job.id, leg.job.session, None).put_prompt(prompt)
+    return await ActivityEnvironment().run(LegRunner(agent, None).advance, leg)
 
 
 def new_leg(name="run"):
-    return Leg(Job(name, name, None, [], None, 60, 60))
+    return Leg(RunRequest(name, name, None, [], None, 60, 60))
 
 
 @pytest.mark.parametrize("stop", ["end_turn", "max_tokens", "refusal"])
@@ -255,7 +255,7 @@ async def test_a_store_that_fails_after_the_provider_did_brings_none_of_its_text
     async def fail(*_):
         raise StoreError("The disk is full.")
 
-    monkeypatch.setattr(Locker, "put_error", fail)
+    monkeypatch.setattr(Payloads, "put_error", fail)
     sim.script = [Fault.status(400)]
     with pytest.raises(ApplicationError, match="disk is full") as raised:
         await advance(make(), new_leg(), "Go.")

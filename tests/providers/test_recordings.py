@@ -8,11 +8,11 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from symloop import Usage
+from symloop.conversation.encoded import EncodedRequest
 from symloop.messages import Message, Stop, Text, Thinking, ToolCall, ToolResult, ToolSpec
 from symloop.providers import Anthropic, OpenAI, OpenAIChat, OpenRouter
 from symloop.providers.base import WireRequest
 from symloop.providers.wire import RequestHead, RequestTail
-from symloop.runtime.prompt import Prompt
 from tests.agent.test_stream_decoding import Deltas
 from tests.providers.kit import answering
 
@@ -95,15 +95,15 @@ def test_the_bound_covers_every_recorded_request_on_every_wire(shared_data, kind
         before = None
         for request in [] if exchange["server_tools"] else exchange["requests"]:
             briefing, messages = neutral(request["body"])
-            prompt = Prompt(kind(request["body"]["model"]).wire(briefing))
+            prompt = EncodedRequest(kind(request["body"]["model"]).wire(briefing))
             prompt.follow(messages, len(messages))
             tail = prompt.wire.tail(RequestTail(messages[-1], 16, False, None, False, "c", None))
-            json.loads(b"".join([*prompt.body(()).chunks, tail]))
-            real, bound = parse(request["usage"]).input_tokens, prompt.ends[-1].bound_tokens
+            json.loads(prompt.body((), tail))
+            real, bound = parse(request["usage"]).input_tokens, prompt.totals[-1].bound_tokens
             cold.append(bound / real)
             # A request that extends the last is held at the size reported for that one, plus a bound on the rest.
             if before and before[0] < len(messages) and prompt.fingerprint(before[0]) == before[1]:
-                warm.append((before[2] + bound - prompt.ends[before[0]].bound_tokens) / real)
+                warm.append((before[2] + bound - prompt.totals[before[0]].bound_tokens) / real)
             before = len(messages), prompt.fingerprint(len(messages)), real
     print(f"\n{kind.__name__}: {min(cold):.3f} of {len(cold)} from bytes, {min(warm):.3f} of {len(warm)} extending")
     assert min(cold) >= 1

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
+from symloop.conversation import Sessions
 from symloop.messages import Media, Text
-from symloop.runtime.sessions import Sessions
 from symloop.server.client_request import ClientRequest, describe_approvals, usd_text
 from symloop.server.history import split_exchanges
 from symloop.server.problems import Problem, parse_body

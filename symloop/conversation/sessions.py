@@ -9,20 +9,21 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
+from symloop.conversation.journal import writing
+from symloop.conversation.live import drop_retained, key_of
 from symloop.errors import ConfigError, SessionError
 from symloop.messages import Message
-from symloop.runtime.admission import drop_claim
-from symloop.runtime.journal import key_of, writing
 from symloop.session import Record, Session, decode
 from symloop.session.history import fork_position, transcript
 from symloop.store import SessionInfo, SessionKey, Store, open_store
 
 MAX_ID_CHARS = 256
 GENERATED = "auto-"
+"""How the id of a session starts when the caller gave none."""
 
 _lock = threading.Lock()
-_live: WeakValueDictionary[tuple[Store, SessionKey], Session] = WeakValueDictionary()
-# Keeps recent conversations loaded, with their encoded requests and held markers. Others reload from the store.
+_objects: WeakValueDictionary[tuple[Store, SessionKey], Session] = WeakValueDictionary()
+# Keeps recent conversations loaded, with their encoded requests and cache planners. Others reload from the store.
 _recent: LRUCache[tuple[Store, SessionKey], Session] = LRUCache(maxsize=256)
 
 
@@ -35,20 +36,20 @@ def find_session(session: Session | str | None, user: str | None, store: Store |
             raise SessionError(f"Session {session.id!r} belongs to another user.")
         if not session.stored:
             return session, False
-        return _named(session.id, session.user, store), session.may_be_new
+        return _object_for(session.id, session.user, store), session.may_be_new
     if session is not None:
         _check_id(session, "session")
-        found = _named(session, user, store)
-        return found, found.may_be_new or _is_chosen(session)
-    # In memory a session without a name lives only as long as someone holds it.
+        found = _object_for(session, user, store)
+        return found, found.may_be_new or _was_chosen_by_caller(session)
+    # In memory a session without a name lives only as long as someone refers to it.
     fresh = Session(GENERATED + os.urandom(12).hex(), user, stored=bool(store and store.durable), may_be_new=True)
     if store:
         with _lock:
-            _live[store, key_of(fresh)] = fresh
+            _objects[store, key_of(fresh)] = fresh
     return fresh, True
 
 
-def _named(session_id: str, user: str | None, store: Store | None) -> Session:
+def _object_for(session_id: str, user: str | None, store: Store | None) -> Session:
     if store is None:
         raise ConfigError(
             f'Session {session_id!r} needs somewhere to be kept. Set store="sqlite:///agent.db" (or "memory", or '
@@ -56,15 +57,17 @@ def _named(session_id: str, user: str | None, store: Store | None) -> Session:
         )
     key = (store, SessionKey(user or "", session_id))
     with _lock:
-        session = _live.get(key)
+        session = _objects.get(key)
         if session is None:
-            session = _live[key] = Session(session_id, user, stored=True, may_be_new=_is_chosen(session_id))
+            session = _objects[key] = Session(
+                session_id, user, stored=True, may_be_new=_was_chosen_by_caller(session_id)
+            )
         if session.stored:
             _recent[key] = session
     return session
 
 
-def _is_chosen(session_id: str) -> bool:
+def _was_chosen_by_caller(session_id: str) -> bool:
     """We never hand out a generated id twice, so an unknown one is lost, not new."""
     return not session_id.startswith(GENERATED)
 
@@ -85,7 +88,7 @@ class Sessions:
         found, _ = find_session(session, user, self._store)
         if not found.stored:
             return list(found.log)
-        records = await self._kept.read_session(key_of(found))
+        records = await self._required_store.read_session(key_of(found))
         if records is None:
             whose = f"of user {found.user!r}" if found.user else "without a user. If it has one, name that user"
             raise SessionError(f"There is no session {found.id!r} {whose}.")
@@ -122,17 +125,17 @@ class Sessions:
         """Remove the session's text for good. Its charges stay in the ledger."""
         found, _ = find_session(session, user, self._store)
         with _lock:
-            _recent.pop((self._kept, key_of(found)), None)
-            _live.pop((self._kept, key_of(found)), None)
-        drop_claim(self._kept, key_of(found))
-        return await self._kept.delete_session(key_of(found))
+            _recent.pop((self._required_store, key_of(found)), None)
+            _objects.pop((self._required_store, key_of(found)), None)
+        drop_retained(key_of(found), self._required_store)
+        return await self._required_store.delete_session(key_of(found))
 
     async def list(self, *, user: str | None = None, limit: int = 100) -> Sequence[SessionInfo]:
         """The most recently used sessions: everyone's, or one user's."""
-        return await self._kept.list_sessions(user, limit=limit)
+        return await self._required_store.list_sessions(user, limit=limit)
 
     @property
-    def _kept(self) -> Store:
+    def _required_store(self) -> Store:
         if self._store is None:
             raise ConfigError('There is no store. Set store="sqlite:///agent.db" or SYMLOOP_STORE.')
         return self._store

@@ -8,11 +8,10 @@ from typing import Any
 
 from symloop.budget import Balance, Budget, Pot
 from symloop.budget.pot_keys import pot_key
-from symloop.config.inputs import PromptPart, UserPrompt, read_parts
+from symloop.config import PromptPart, UserPrompt, read_parts
 from symloop.errors import ConfigError, ProviderError, SymloopError
 from symloop.messages import Message
-from symloop.runtime.compiled import CompiledAgent
-from symloop.runtime.openings import Decisions
+from symloop.runtime import CompiledAgent, Decisions, partial_answer
 from symloop.session import Session, decode, encode
 from symloop.store import Store
 
@@ -20,6 +19,7 @@ _PROVIDER_DETAILS = ("kind", "status", "retryable", "retry_after_s", "maybe_bill
 
 
 def shared_store(compiled: CompiledAgent) -> Store:
+    """The agent's store, which must be one that other processes can open."""
     if compiled.store is None or not compiled.store.durable:
         raise ConfigError(
             "A durable run needs a store that its client and all workers share. "
@@ -28,18 +28,18 @@ def shared_store(compiled: CompiledAgent) -> Store:
     return compiled.store
 
 
-class Locker:
+class Payloads:
     """One run's part of a document that belongs to its session. Text stays only while the session's log lacks it."""
 
     def __init__(self, compiled: CompiledAgent, run_id: str, session_id: str, user: str | None) -> None:
-        self._setup, self._store, self._run_id = compiled, shared_store(compiled), run_id
+        self._agent, self._store, self._run_id = compiled, shared_store(compiled), run_id
         self._key = ("durable", user or "", session_id)
-        self.meter = Pot(pot_key("run", run_id, "object=meter", None, 0), None, None, Budget(tokens=0))
+        self.counter = Pot(pot_key("run", run_id, "object=meter", None, 0), None, None, Budget(tokens=0))
         """Has no limit. It totals the run's charges, those of sub-agents and of dead workers included."""
 
     async def charges(self) -> tuple[Decimal | None, Decimal | None]:
         """USD settled and uncertain, once the run is over. A hold that is still open is a lost worker's."""
-        key = self.meter.key
+        key = self.counter.key
         found = await self._store.balances(after=key[:-1], limit=1)
         balance = found[0] if found and found[0].pot == key else Balance(key, None, None)
         return balance.spent.usd, balance.uncertain.plus(balance.held).usd
@@ -95,7 +95,7 @@ class Locker:
         if (stored := await self._get("output")) is None:
             return self._answer_in(session)
         try:
-            return TypeAdapter(self._setup.settings.output_type).validate_python(stored[0])
+            return TypeAdapter(self._agent.settings.output_type).validate_python(stored[0])
         except ValidationError:
             return stored[0]
 
@@ -112,7 +112,7 @@ class Locker:
         return ProviderError(message, **details) if details else kind(message)
 
     def _answer_in(self, session: Session) -> Any:
-        return session.last_reply and self._setup.partial_answer(session.last_reply.message)
+        return session.last_reply and partial_answer(session.last_reply.message, self._agent.answer)
 
     async def _put(self, items: dict[str, object]) -> None:
         """None removes an item."""

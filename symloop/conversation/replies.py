@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from symloop.cache import WaitKind
+from symloop.conversation.toolbox import Toolbox
 from symloop.messages import Reply, Stop, Text, Thinking, ToolResult
-from symloop.runtime.compiled import Toolbox
 from symloop.session import Record
 from symloop.tools import AnswerTool, ClientTool
 
@@ -16,8 +16,11 @@ _NOT_RUN = {
 }
 
 
-def usable(reply: Reply, *, is_closing: bool, is_lowered: bool) -> Reply:
-    """The reply with a stop that says what the loop should do, and without what could not be sent back."""
+def clean_reply(reply: Reply, *, is_closing: bool, is_lowered: bool) -> Reply:
+    """The reply with a stop that says what the loop should do, and without what could not be sent back.
+
+    `is_closing` says that it was asked for as a last answer, and `is_lowered` that the budget cut its output limit.
+    """
     message, stop = reply.message, reply.stop
     calls = message.calls
     if len({call.id for call in calls}) < len(calls):  # Their results could not be told apart.
@@ -35,7 +38,7 @@ def usable(reply: Reply, *, is_closing: bool, is_lowered: bool) -> Reply:
     return reply if message is reply.message and stop is reply.stop else replace(reply, message=message, stop=stop)
 
 
-def kept(reply: Reply) -> list[Record]:
+def records_of(reply: Reply) -> list[Record]:
     """The reply's records. Calls that must never run are answered in the same transaction."""
     message = reply.message
     if reply.stop is Stop.TOOL_USE:
@@ -44,15 +47,12 @@ def kept(reply: Reply) -> list[Record]:
     return [message, *(ToolResult.error(call, reason) for call in message.calls)] if message.blocks else []
 
 
-def wait_kind(toolbox: Toolbox, reply: Reply) -> WaitKind:
+def wait_after(reply: Reply, toolbox: Toolbox) -> WaitKind:
     """Whether the next request will follow from our own work, or has to come from outside."""
     calls = reply.message.calls
     if reply.stop is not Stop.TOOL_USE:
-        return (
-            "tool"
-            if reply.stop in (Stop.PAUSED, Stop.INVALID) or (calls and reply.stop is Stop.OUTPUT_LIMIT)
-            else "user"
-        )
+        is_asked_again = reply.stop in (Stop.PAUSED, Stop.INVALID) or (calls and reply.stop is Stop.OUTPUT_LIMIT)
+        return "tool" if is_asked_again else "user"
     for call in calls:
         tool = toolbox.tools.get(call.name)
         if tool and (type(tool) in (AnswerTool, ClientTool) or tool.needs_approval(call)):

@@ -8,11 +8,10 @@ from symloop.config.inputs import Parts
 from symloop.errors import ConfigError, SessionError
 from symloop.messages import Message, Stop, ToolResult
 from symloop.runtime.run import Run
+from symloop.runtime.start import Decisions
 from symloop.runtime.tool_calls import can_stay_open
 from symloop.session import Paused
 from symloop.tools import ClientTool, to_result, with_capped_text
-
-Decisions = Mapping[str, bool | str]
 
 UNKNOWN = "The run was interrupted, so the outcome of this call is unknown: it may or may not have taken effect."
 GO_ON = "Go on from where you stopped. Tools are available."
@@ -20,7 +19,7 @@ GO_ON = "Go on from where you stopped. Tools are available."
 
 def add_results(run: Run, results: list[ToolResult]) -> None:
     """Take the results of tools that the caller ran. All are checked before any is added."""
-    session, tools = run.session, run.toolbox.tools
+    session, tools = run.session, run.conversation.tools
     # A caller may stop declaring a tool in the very request that brings its result.
     expected = {call.id for call in session.open_calls if isinstance(tools.get(call.name), ClientTool | None)}
     given = [result.call_id for result in results]
@@ -31,12 +30,12 @@ def add_results(run: Run, results: list[ToolResult]) -> None:
 
 
 def add_prompt(run: Run, prompt: Parts) -> Message:
+    """Add the user's message, after answering any calls that the last run left open."""
     session = run.session
     reason = "Not run: the user went on without approving." if session.approvals else UNKNOWN
     session.extend([ToolResult.error(call, reason) for call in session.open_calls])
     message = Message("user", tuple(prompt.blocks))
-    run.marked_prompt = (len(session.messages), message, prompt.marks) if prompt.marks else None
-    session.append(message)
+    run.conversation.add_prompt(message, prompt.marks)
     return message
 
 
@@ -46,23 +45,26 @@ def pick_up(run: Run, decisions: Decisions | None, *, is_retry: bool) -> None:
     if not session.messages:
         raise SessionError(f"Session {session.id!r} has nothing to resume. Start it with a prompt.")
     if decisions or session.approvals:
-        _decide(run, decisions or {})
+        decide(run, decisions or {})
         return
     session.extend([ToolResult.error(call, UNKNOWN) for call in session.open_calls if not can_stay_open(run, call)])
     reply = session.last_reply
     if reply and is_retry:  # Nobody has seen how that reply ends the run, so it is concluded as it stands.
         return
-    if not session.open_calls and (
+    was_cut_short = (
         reply.stop not in (Stop.END, Stop.TOOL_USE, Stop.PAUSED) if reply else session.messages[-1].role == "assistant"
-    ):
+    )
+    if was_cut_short and not session.open_calls:
         session.append(Message.note(GO_ON))
 
 
 def are_decisions(given: object) -> bool:
+    """Whether a caller's value has the form of `Decisions`."""
     return isinstance(given, Mapping) and all(isinstance(one, bool | str) for one in given.values())
 
 
-def _decide(run: Run, decisions: Decisions) -> None:
+def decide(run: Run, decisions: Decisions) -> None:
+    """Apply a person's decisions. The turn's calls may run once none of them waits."""
     session = run.session
     waiting = {approval.id: approval.call for approval in session.approvals}
     if not are_decisions(decisions):
@@ -77,4 +79,4 @@ def _decide(run: Run, decisions: Decisions) -> None:
             )
     if decisions:
         session.append(Paused(tuple(call.id for approval_id, call in waiting.items() if approval_id not in decisions)))
-        run.is_approved = bool(session.open_calls) and not session.approvals
+        run.tool_activity.is_approved = bool(session.open_calls) and not session.approvals

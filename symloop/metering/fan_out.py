@@ -1,7 +1,7 @@
 """One write per fan-out.
 
-An entry is readable only once the response that writes it has begun, so runs that start together on a cold prefix
-would each pay to write it. Here one leads, and the others wait briefly.
+An entry is readable only once the response that writes it has begun, so requests that start together on a cold
+prefix would each pay to write it. Here one of them leads, and the others follow once its response has begun.
 """
 
 from __future__ import annotations
@@ -20,11 +20,13 @@ MAX_WAIT_S = 10.0
 
 _lock = threading.Lock()
 _leads: LRUCache[Hashable, tuple[Lead, float]] = LRUCache(maxsize=4096)
-"""For each prefix, who writes it, and until when it is then warm."""
+"""For each prefix, the request that writes it, and the time until which it then stays in the cache."""
 
 
 @dataclass(eq=False)
 class Lead:
+    """A request that is writing a prefix, with how many others wait for it."""
+
     followers: int = 0
     wrote: Future[bool] = field(default_factory=Future)
 
@@ -32,12 +34,16 @@ class Lead:
         self.wrote.set_running_or_notify_cancel()  # A follower that gives up must not cancel it.
 
     def end(self, *, wrote: bool) -> None:
+        """Let the followers go: to read the entry, or to choose another lead. Only the first call counts."""
         if not self.wrote.done():
             self.wrote.set_result(wrote)
 
 
 async def lead_or_follow(ttls_s: Mapping[Hashable, float], clock: Clock) -> Lead | None:
-    """Wait while others write any of these prefixes. Returns the lead, which the caller must end, on the rest."""
+    """Wait while others write any of these prefixes.
+
+    If some are then still unwritten, the caller becomes their `Lead`, and must end it.
+    """
     deadline = clock.now() + MAX_WAIT_S
     while (now := clock.now()) < deadline:
         with _lock:

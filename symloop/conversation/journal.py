@@ -1,0 +1,108 @@
+"""Being a session's only writer, and saving what is added to it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TypeVar
+
+from symloop.conversation.live import exclusively, key_of, live
+from symloop.session import Compaction, Session, decode, encode
+from symloop.store import Append, Lease, SessionInfo, Store
+
+T = TypeVar("T")
+
+
+class Journal:
+    """Knows which of a session's records the store still lacks. It is the `Outbox` of the session's paid calls."""
+
+    def __init__(self, session: Session, store: Store, lease: Lease | None) -> None:
+        self.session = session
+        self._live = live(session)
+        self._store = store
+        self._lease = lease
+        self._saving = asyncio.Lock()
+
+    @property
+    def uid(self) -> str:
+        """Names the session for good. A deleted session's id can be used again, but this cannot."""
+        return self._live.uid or self.session.id
+
+    async def save(self) -> None:
+        """Save what has been added, in a transaction of its own."""
+        if self._lease:
+            async with self._saving:  # Results that finish during a write share the next one.
+                await self.save_with(self._append)
+
+    async def save_with(self, write: Callable[[Append | None], Awaitable[T]]) -> T:
+        """Save what has been added as a part of another write to the store."""
+        unsaved = self._unsaved()
+        written = await write(unsaved)
+        if unsaved:
+            self._live.saved_records = max(self._live.saved_records, unsaved.at + len(unsaved.records))
+        return written
+
+    async def close(self) -> None:
+        """Save the rest and give up the lease, which happens even if the rest cannot be encoded."""
+        if lease := self._lease:
+            try:
+                await self.save_with(partial(self._release, lease))
+            finally:
+                if self._lease:
+                    await self._release(lease, None)
+
+    async def _release(self, lease: Lease, unsaved: Append | None) -> None:
+        self._lease = None
+        await self._store.close_session(lease, unsaved)
+
+    async def _append(self, unsaved: Append | None) -> None:
+        if unsaved:
+            await self._store.append(unsaved)
+
+    def _unsaved(self) -> Append | None:
+        session, saved = self.session, self._live.saved_records
+        if self._lease is None or saved == session.length:
+            return None
+        records = session.log[saved - session.start :]
+        checkpoints = [saved + index for index, record in enumerate(records) if isinstance(record, Compaction)]
+        return Append(self._lease, saved, [encode(record) for record in records], max(checkpoints, default=None))
+
+
+@asynccontextmanager
+async def writing(session: Session, store: Store, *, agent: str, create: bool, wait_s: float) -> AsyncIterator[Journal]:
+    """Be the session's only writer, in any process, with all that others have added loaded. Leaving saves the rest."""
+    state = live(session)
+    async with exclusively(session, wait_s):
+        if not session.stored:
+            yield Journal(session, store, None)
+            return
+        # After a failed save the object is ahead of the store. The store is right, so the session is loaded anew.
+        known = (state.uid, state.saved_records) if state.uid and state.saved_records == session.length else None
+        lease = await store.open_session(key_of(session), agent=agent, create=create, known=known, wait_s=wait_s)
+        try:
+            _catch_up(session, lease, is_continuation=known == (lease.uid, lease.start))
+        except BaseException:
+            await store.close_session(lease)
+            raise
+        journal = Journal(session, store, lease)
+        try:
+            yield journal
+        finally:
+            await journal.close()
+
+
+def is_up_to_date(session: Session, stored: SessionInfo | None) -> bool:
+    """Whether this object has just what the store says that the session has."""
+    return ((stored.uid, stored.length) if stored else (None, 0)) == (live(session).uid, session.length)
+
+
+def _catch_up(session: Session, lease: Lease, *, is_continuation: bool) -> None:
+    state = live(session)
+    if lease.records or not is_continuation:
+        state.encoded = state.planner = state.uid = None
+    if not is_continuation:
+        session.reset(lease.start)
+    session.extend(map(decode, lease.records))
+    state.uid, state.saved_records, session.may_be_new = lease.uid, session.length, False

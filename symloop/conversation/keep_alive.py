@@ -1,0 +1,87 @@
+"""Keeping a conversation's cache entry alive while it waits for a tool or for a person."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from symloop.cache import WaitKind
+from symloop.conversation.conversation import Conversation
+from symloop.conversation.journal import writing
+from symloop.conversation.live import live
+from symloop.conversation.request import CallSpec
+from symloop.errors import SessionError
+from symloop.metering import KeepAlive
+from symloop.session import Session
+from symloop.store import Store
+
+
+def keep_alive_during_tools(conversation: Conversation) -> KeepAlive:
+    """Start refreshing the entry of a run whose tools are at work. The caller must stop it."""
+    return KeepAlive(
+        due_at=lambda: conversation.cache().refresh_at("tool"),
+        refresh=lambda: _refresh(conversation, "tool"),
+        clock=conversation.settings.clock,
+        run_id=conversation.reporter.run_id,
+    )
+
+
+def keep_alive_until_next_run(conversation: Conversation, store: Store) -> None:
+    """Start refreshing the entry of a run that has ended, if anyone keeps its session open."""
+    session, settings = conversation.session, conversation.settings
+    state, our_length = live(session), session.length
+
+    async def refresh() -> bool:
+        nonlocal our_length
+        # The run has given up its lease, and a refresh adds a record, so it needs one of its own.
+        async with writing(session, store, agent=settings.name, create=False, wait_s=0) as journal:
+            if session.length != our_length:  # Another process has gone on with it, and keeps it alive itself.
+                return False
+            between_runs = copy.copy(conversation)
+            between_runs.journal = journal
+            refreshed = await _refresh(between_runs, "user")
+            our_length = session.length
+            return refreshed
+
+    if state.times_kept_open:
+        state.keep_alive = KeepAlive(
+            due_at=lambda: conversation.cache().refresh_at("user"),
+            refresh=refresh,
+            clock=settings.clock,
+            run_id=conversation.reporter.run_id,
+        )
+
+
+@asynccontextmanager
+async def kept_open(session: Session, store: Store | None, *, agent: str) -> AsyncIterator[Session]:
+    """While anyone keeps a session open, its cache may be kept alive between runs."""
+    state = live(session)
+    if store and session.stored and state.uid is None:
+        with suppress(SessionError):  # It is new, or busy. Its next run will load it.
+            async with writing(session, store, agent=agent, create=False, wait_s=0):
+                pass
+    state.times_kept_open += 1
+    is_cancelled = True
+    try:
+        yield session
+        is_cancelled = False
+    finally:
+        state.times_kept_open -= 1
+        if not state.times_kept_open:
+            await state.stop_keeping_alive(at_once=is_cancelled)
+
+
+async def _refresh(conversation: Conversation, kind: WaitKind) -> bool:
+    """Repeat the last request with no output, if that is still wanted, and say whether it was."""
+    step, cache = conversation.session.last_step, conversation.cache()
+    if step is None or kind not in cache.refreshable or not cache.wants_refresh(conversation.settings.clock.now()):
+        return False
+    if await conversation.policy_levels.forbid_keep_alive():
+        return False
+    encoded, new_epoch = conversation.encoded(step.messages)
+    if new_epoch or encoded.fingerprint(step.messages) != step.fingerprint:
+        return False  # The run was resumed under other settings, so there is no entry of ours to keep.
+    # One attempt only: a retry would come too late, and another model has nothing to keep alive.
+    await conversation.attempt(CallSpec(purpose="refresh", messages=step.messages, keeps_room=True))
+    return True

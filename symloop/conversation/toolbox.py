@@ -1,0 +1,50 @@
+"""One set of tools, and the start of each model's requests with them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from symloop.cache import Marker
+from symloop.config import Parts
+from symloop.conversation.encoded import EncodedRequest
+from symloop.errors import ConfigError
+from symloop.messages import Text
+from symloop.providers import Provider
+from symloop.providers.wire import RequestHead, ttl_of
+from symloop.tools import Tool
+
+# An option under one of these names is a group of options for that platform alone.
+_PLATFORMS = ("anthropic", "bedrock", "vertex", "openai", "openai-chat", "openrouter")
+
+
+class Toolbox:
+    """The tools, instructions and options that every request of an agent starts with. It is shared by all its runs."""
+
+    def __init__(self, tools: Sequence[Tool], *, instructions: Parts, options: Mapping[str, Any]) -> None:
+        if repeated := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
+            raise ConfigError(f'Two tools are named {repeated[0]!r}. Rename one with tool(function, name="...").')
+        # One order, whatever order they arrived in: any other would be another prefix.
+        ordered = sorted(tools, key=lambda tool: tool.name)
+        self._specs = [tool.spec for tool in ordered]
+        self.tools = {tool.name: tool for tool, spec in zip(ordered, self._specs, strict=True) if not spec.native}
+        """The tools whose calls we answer, by name."""
+        self.hosted_tools = [spec.name for spec in self._specs if spec.native]
+        """The names of the tools that the provider runs itself."""
+        self.pinned = (
+            *(Marker(index, ttl_of(tool.cache_control)) for index, tool in enumerate(ordered) if tool.cache_control),
+            *(Marker(len(ordered) + index, ttl) for index, ttl in instructions.marks),
+        )
+        """The caller's own cache markers on tools and instructions."""
+        self._layers = [layer.text for layer in instructions.blocks if isinstance(layer, Text)]
+        self._options = options
+        self._heads: dict[Provider, EncodedRequest] = {}
+
+    def head(self, provider: Provider) -> EncodedRequest:
+        """A request to this provider that has no messages yet. Raises `ConfigError` for what it cannot take."""
+        if provider not in self._heads:
+            options = {name: value for name, value in self._options.items() if name not in _PLATFORMS}
+            options |= self._options.get(provider.model.platform, {})
+            self._heads[provider] = EncodedRequest(provider.wire(RequestHead(self._layers, self._specs, options)))
+        return self._heads[provider]
