@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import mimetypes
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -14,7 +15,14 @@ from typing import Any, Literal
 from symloop.errors import ConfigError
 from symloop.usage import Usage
 
-MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+_FIRST_BYTES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+    "application/pdf": rb"%PDF-",
+}
+MEDIA_TYPES = tuple(_FIRST_BYTES)
 MAX_MEDIA_BYTES = 50 * 2**20
 
 Purpose = Literal["step", "closing", "summary", "refresh"]
@@ -34,6 +42,11 @@ def clean(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def media_type_of(data: bytes) -> str | None:
+    """The type of an image or a PDF, read from its first bytes. None for anything that models cannot read."""
+    return next((media_type for media_type, start in _FIRST_BYTES.items() if re.match(start, data)), None)
+
+
 @dataclass(frozen=True, slots=True)
 class Text:
     """Words that a person, a model or a tool wrote."""
@@ -45,25 +58,26 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """An image or a PDF."""
+    """An image or a PDF. Its type is read from its bytes, and `media_type` counts only where they do not tell."""
 
     data: bytes = field(repr=False)
-    media_type: str
+    media_type: str = ""
 
     def __post_init__(self) -> None:
-        if self.media_type not in MEDIA_TYPES:
-            raise ConfigError(f"Models cannot read {self.media_type!r}. Use one of {', '.join(MEDIA_TYPES)}.")
         if not isinstance(self.data, bytes) or not 0 < len(self.data) <= MAX_MEDIA_BYTES:
             raise ConfigError(f"Media data must be bytes, from 1 byte to {MAX_MEDIA_BYTES >> 20} MiB.")
+        # Files are often misnamed, and Claude refuses a type that does not match the bytes.
+        object.__setattr__(self, "media_type", media_type_of(self.data) or self.media_type)
+        if self.media_type not in MEDIA_TYPES:
+            shown = repr(self.media_type) if self.media_type else "this data"
+            raise ConfigError(f"Models cannot read {shown}. Use one of {', '.join(MEDIA_TYPES)}.")
 
     @classmethod
     def from_path(cls, path: str | PathLike[str]) -> Media:
         """Read an image or a PDF from a file."""
         path = Path(path)
-        # Python learned of WebP only in 3.13.
-        media_type = "image/webp" if path.suffix.lower() == ".webp" else mimetypes.guess_type(path.name)[0]
         with path.open("rb") as file:
-            return cls(file.read(MAX_MEDIA_BYTES + 1), media_type or path.name)
+            return cls(file.read(MAX_MEDIA_BYTES + 1), mimetypes.guess_type(path.name)[0] or path.name)
 
     @property
     def is_image(self) -> bool:
@@ -140,6 +154,10 @@ class Message:
     """The platform whose model wrote it. A block's `native` form is sent back only to that platform."""
     output_tokens: int = 0
     """The output tokens that the provider counted for it. Hidden reasoning can make them far more than its text."""
+    container: str | None = None
+    """The provider's code container that this reply ran in. Later requests name it."""
+    source: str | None = field(default=None, repr=False, compare=False)
+    """For an imported message, its original JSON where an export would otherwise differ. It is never sent."""
 
     @classmethod
     def user(cls, text: str) -> Message:
@@ -187,6 +205,15 @@ class ToolSpec:
     """Ask the provider to make the arguments match the schema exactly."""
     provider_fields: Mapping[str, Any] = field(default_factory=dict)
     """Further fields of the definition, such as `input_examples`. They are sent as they are."""
+    prefers_strict: bool = False
+    """Be strict where both the provider and the schema allow it. Fitting the tool to a provider decides."""
+    runs_on_client: bool = False
+    """True for a built-in tool that the provider defines but does not run, such as Claude's `bash`."""
+
+    @property
+    def runs_at_provider(self) -> bool:
+        """Whether the provider runs it, and may charge for that, as for web search."""
+        return bool(self.native) and not self.runs_on_client
 
 
 class Stop(StrEnum):
@@ -212,3 +239,7 @@ class Reply:
     usage: Usage | None = None
     billed: bool = True
     """False where the provider reports usage but waives it, as for most refusals before any output."""
+    refusal_category: str | None = None
+    """The provider's label for why it refused, such as `cyber`."""
+    refusal_explanation: str | None = None
+    """The provider's own words on why it refused."""
