@@ -43,6 +43,8 @@ class ReconnectingClient:
         self._tools: list[Tool] | None = None
         self._failure: str | None = None
         self._is_slow = False
+        self.instructions = ""
+        """What the server said about its tools when they were last listed."""
 
     async def tools(self) -> list[Tool]:
         """The newest list, which is the same object until another comes. Raises `NotSent` if none ever has."""
@@ -108,6 +110,7 @@ class ReconnectingClient:
                 page = await client.list_tools(cursor=cursor)
                 tools += page.tools
                 if not (cursor := page.next_cursor):
+                    self.instructions = client.instructions or ""
                     return tools
         raise NotSent(f"its list of tools has more than {MAX_PAGES} pages")
 

@@ -16,12 +16,16 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
+from symloop.mcp.translate import tolerate_odd_tools
 from symloop.mcp.transports import NotSent, Transport, open_relayed_streams
 
 if TYPE_CHECKING:
     from mcp import Client
 
 T = TypeVar("T")
+
+SUBSCRIBE_WAIT_S = 1.0
+LONGEST_RESUBSCRIBE_PAUSE_S = 60.0
 
 _THREAD_NAME = "symloop-mcp"
 _open: set[Connection] = set()
@@ -96,12 +100,23 @@ class Connection:
                 ending = asyncio.wrap_future(self._ending)
                 ending.add_done_callback(lambda _: None if self._client.done() else scope.cancel())
                 transport = open_relayed_streams(self._transport, self.end)
-                async with Client(
-                    transport, message_handler=self._on_message, cache=None, validate_tool_results=False
-                ) as client:
+                client = Client(
+                    transport,
+                    message_handler=self._on_message,
+                    middleware=[tolerate_odd_tools],
+                    cache=None,
+                    validate_tool_results=False,
+                )
+                async with client, anyio.create_task_group() as tasks:
                     scope.deadline = float("inf")
+                    # Subscribe before the tools are first listed, so that no change falls between the two.
+                    subscribed = anyio.Event()
+                    tasks.start_soon(self._watch_for_changes, client, subscribed.set)
+                    with anyio.move_on_after(SUBSCRIBE_WAIT_S):
+                        await subscribed.wait()
                     self._client.set_result(client)
                     await asyncio.wait([ending])
+                    tasks.cancel_scope.cancel()
             if not self._ending.done():
                 failure = NotSent(f"no answer within {self._timeout_s:g} s")
         except Exception as error:
@@ -132,6 +147,28 @@ class Connection:
             if isinstance(cause := error.__cause__, ConnectError | ConnectTimeout) and cause.request.method == "POST":
                 raise NotSent(describe_without_secrets(error)) from None
             raise AnswerLost from None
+
+    async def _watch_for_changes(self, client: Client, subscribed: Callable[[], None]) -> None:
+        """From protocol 2026-07-28 on, a server announces new tools only to those who subscribe."""
+        from mcp.client.subscriptions import ListenNotSupportedError
+
+        pause_s = 0.0
+        while (capability := client.server_capabilities.tools) and capability.list_changed:
+            try:
+                async with client.listen(tools_list_changed=True) as changes:
+                    self.tools_changed |= pause_s > 0  # What changed between two subscriptions was not announced.
+                    subscribed()
+                    if not changes.honored.tools_list_changed:
+                        break
+                    async for _ in changes:
+                        self.tools_changed = True
+            except ListenNotSupportedError:  # An older server announces them unasked, to `_on_message`.
+                break
+            except Exception:  # Without a subscription the tools are still listed again every minute.
+                subscribed()
+            pause_s = min(2 * pause_s or 1.0, LONGEST_RESUBSCRIBE_PAUSE_S)
+            await asyncio.sleep(pause_s)
+        subscribed()
 
     async def _on_message(self, message: object) -> None:
         self.tools_changed |= getattr(message, "method", "") == "notifications/tools/list_changed"

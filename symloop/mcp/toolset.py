@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from symloop.errors import ConfigError, ToolError
-from symloop.mcp import translate
+from symloop.mcp import results, translate
 from symloop.mcp.client import ReconnectingClient
 from symloop.mcp.connection import AnswerLost
 from symloop.mcp.transports import Http, NotSent, Stdio, Transport, server_message_of
 from symloop.messages import ToolCall, ToolSpec, json_bytes
-from symloop.tools import Context, Tool, Toolset, ToolsetUnavailable
+from symloop.tools import Context, Tool, Toolset, ToolsetUnavailable, to_result
 from symloop.tools.base import ApprovalRule
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mcp.types import Tool as ServerTool
 
 SHORTEST_SECRET_CHARS = 8
+MAX_INSTRUCTIONS_CHARS = 50_000
 OUTCOME_UNKNOWN = "The outcome of this call is unknown: it may or may not have taken effect."
 
 
@@ -34,6 +35,9 @@ class MCPOptions(TypedDict, total=False):
     allow: Collection[str] | None
     approval: bool | Collection[str] | Mapping[str, ApprovalRule]
     idempotent: Collection[str]
+    finish_on_cancel: Collection[str]
+    defer: bool | Collection[str]
+    instructions: bool
     connect_timeout_s: float
 
 
@@ -48,6 +52,9 @@ class MCP(Toolset):
         allow: Collection[str] | None = None,
         approval: bool | Collection[str] | Mapping[str, ApprovalRule] = False,
         idempotent: Collection[str] = (),
+        finish_on_cancel: Collection[str] = (),
+        defer: bool | Collection[str] = False,
+        instructions: bool = True,
         connect_timeout_s: float = 30,
     ) -> None:
         if importlib.util.find_spec("mcp") is None:
@@ -60,7 +67,13 @@ class MCP(Toolset):
         self._all_need_approval = approval is True
         self._approval = self._by_name(() if isinstance(approval, bool) else approval, "approval")
         self._idempotent = self._by_name(idempotent, "idempotent")
+        self._finish_on_cancel = self._by_name(finish_on_cancel, "finish_on_cancel")
+        self._all_deferred = defer is True
+        self._deferred = self._by_name(() if isinstance(defer, bool) else defer, "defer")
+        self._uses_instructions = instructions
         identity = json_bytes([transport.identity, prefix, self._allowed and sorted(self._allowed)])
+        if defer or not instructions:  # These change what is stored under the key.
+            identity += json_bytes([self._all_deferred, sorted(self._deferred), instructions])
         self._key = f"mcp:{transport.label}:{hashlib.sha256(identity).hexdigest()[:12]}"
         self._client = ReconnectingClient(transport, connect_timeout_s)
         weakref.finalize(self, self._client.end)
@@ -94,6 +107,15 @@ class MCP(Toolset):
     def key(self) -> str:
         return self._key
 
+    @property
+    def instructions(self) -> str:
+        if not (self._uses_instructions and self._specs and (text := self._client.instructions.strip())):
+            return ""
+        names = f" Its tools' names start with {self._prefix}_." if self._prefix else ""
+        # The heading keeps a server's words from passing for those of the agent's author.
+        heading = f"An MCP server gives these notes on the use of its tools.{names}"
+        return to_result("", f"{heading}\n\n{text}", MAX_INSTRUCTIONS_CHARS).text
+
     def close(self) -> None:
         """Disconnect, and wait until a child process has ended. Using the toolset again connects again."""
         self._client.close()
@@ -106,7 +128,13 @@ class MCP(Toolset):
 
     def tool(self, spec: ToolSpec) -> Tool:
         approval = self._all_need_approval or self._approval.get(spec.name, False)
-        return _RemoteTool(spec, self, approval=approval, idempotent=spec.name in self._idempotent)
+        return _RemoteTool(
+            spec,
+            self,
+            approval=approval,
+            idempotent=spec.name in self._idempotent,
+            finish_on_cancel=spec.name in self._finish_on_cancel,
+        )
 
     async def call(self, call: ToolCall) -> object:
         """Run a call on the server. Raises `ToolError` with what the model should know of a failure."""
@@ -124,11 +152,11 @@ class MCP(Toolset):
             raise ToolError(
                 f"{self._without_secrets(server_message_of(error))}\n{'' if was_refused else OUTCOME_UNKNOWN}".strip()
             ) from None
-        parts = translate.parts_of(result)
+        parts = results.parts_of(result)
         text = "\n".join(part for part in parts if isinstance(part, str))
         if result.is_error:
             raise ToolError(self._without_secrets(text) or "The tool failed.")
-        return [text, *media] if (media := [part for part in parts if not isinstance(part, str)]) else text
+        return text if all(isinstance(part, str) for part in parts) else parts
 
     async def _send(self, name: str, arguments: dict[str, Any]) -> CallToolResult:
         if self._listed is None:  # The tool was declared from the store, which does not hold the server's own names.
@@ -146,7 +174,10 @@ class MCP(Toolset):
             tools = {translate.name_for(self._prefix, tool.name): tool for tool in listed}
             tools = {name: tool for name, tool in tools.items() if self._allowed is None or name in self._allowed}
             self._server_names = {name: tool.name for name, tool in tools.items()}
-            self._specs = [translate.spec_of(self._prefix, tool) for tool in tools.values()]
+            self._specs = [
+                translate.spec_of(self._prefix, tool, defer=self._all_deferred or name in self._deferred)
+                for name, tool in tools.items()
+            ]
             self._listed = listed
         return self._specs
 
@@ -179,4 +210,4 @@ class _RemoteTool(Tool):
         return self._spec
 
     async def run(self, call: ToolCall, context: Context[Any]) -> object:
-        return await self._server.call(call)
+        return await self._server.call(self.restore_call(call))

@@ -1,18 +1,19 @@
-"""A server's tools and results, in the forms that providers accept."""
+"""A server's tools, in the form that providers accept."""
 
 from __future__ import annotations
 
 import hashlib
-import json
+import logging
 import re
-from base64 import b64decode
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from symloop.errors import ToolError
-from symloop.messages import Media, ToolCall, ToolSpec, to_json
+from symloop.messages import ToolCall, ToolSpec
+from symloop.tools.fitting import UnusableSchema, portable_schema, unusable_schema
 
 if TYPE_CHECKING:
-    from mcp.types import CallToolResult, ContentBlock, Tool
+    from mcp.types import Tool
 
 MAX_NAME_CHARS = 64
 
@@ -26,16 +27,30 @@ def name_for(prefix: str, name: str) -> str:
     return f"{allowed[: MAX_NAME_CHARS - 7]}_{hashlib.sha256(whole.encode()).hexdigest()[:6]}"
 
 
-def spec_of(prefix: str, tool: Tool) -> ToolSpec:
+def spec_of(prefix: str, tool: Tool, *, defer: bool) -> ToolSpec:
     """A server's tool, as the model is told of it."""
-    schema = {**tool.input_schema, "type": "object"}
-    properties = dict(schema.get("properties") or {})
-    # Providers refuse these at the top, and with them the whole request. The server still checks the arguments.
-    for keyword in ("allOf", "anyOf", "oneOf"):
-        for branch in schema.pop(keyword, ()):
-            if isinstance(branch, dict):
-                properties = branch.get("properties", {}) | properties
-    return ToolSpec(name_for(prefix, tool.name), tool.description or "", schema | {"properties": properties})
+    schema = {**tool.input_schema, "properties": tool.input_schema.get("properties", {})}
+    return ToolSpec(name_for(prefix, tool.name), tool.description or "", schema, defer=defer)
+
+
+async def tolerate_odd_tools(message: Any, call_next: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+    """Middleware for the mcp package, which would refuse a server's whole list over one tool that breaks the rules."""
+    result = await call_next(message)
+    if message.method != "tools/list" or not isinstance(listed := result.get("tools"), list):
+        return result
+    named = [tool for tool in listed if isinstance(tool, dict) and isinstance(tool.get("name"), str)]
+    if len(named) < len(listed):
+        logging.getLogger("symloop").warning("Left out %d MCP tools that have no name.", len(listed) - len(named))
+    return result | {"tools": [_valid_tool(tool) for tool in named]}
+
+
+def _valid_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Only the fields that we use, so that a mistake in any other does no harm."""
+    try:
+        schema = portable_schema(tool.get("inputSchema") or {})
+    except UnusableSchema as error:  # It stays in the list, so that the agent can name it as it leaves it out.
+        schema = unusable_schema(str(error))
+    return {"name": tool["name"], "description": str(tool.get("description") or ""), "inputSchema": schema}
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
@@ -49,46 +64,3 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise ToolError("Invalid arguments. They must be a JSON object.")
     return arguments
-
-
-def parts_of(result: CallToolResult) -> list[str | Media]:
-    """The texts, images and documents of a result."""
-    parts = [_part(block) for block in result.content]
-    # Most servers repeat structured content as text, and it should be paid for once.
-    if result.structured_content is not None and not _is_repeated(result.structured_content, parts):
-        parts.append(to_json(result.structured_content))
-    return parts
-
-
-def _is_repeated(structured: object, parts: list[str | Media]) -> bool:
-    values = [_parsed(part) for part in parts if isinstance(part, str)]
-    # Python servers wrap a value that is no object in {"result": ...}, and give a list's items a block each.
-    forms = [*values, *parts, values, parts]
-    return structured in values or any(structured == {"result": form} for form in forms)
-
-
-def _parsed(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
-def _part(block: ContentBlock) -> str | Media:
-    from mcp import types
-
-    match block:
-        case types.TextContent(text=text) | types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-            return text
-        case types.EmbeddedResource(resource=types.BlobResourceContents() as resource):
-            return _media(resource.blob, resource.mime_type or "unknown")
-        case types.ImageContent() | types.AudioContent():
-            return _media(block.data, block.mime_type)
-    return block.model_dump_json(include={"uri", "name", "description", "mime_type"}, exclude_none=True)
-
-
-def _media(encoded: str, media_type: str) -> str | Media:
-    try:
-        return Media(b64decode(encoded), media_type)
-    except ValueError:
-        return f"[Left out: {media_type:.100} content that cannot be read.]"

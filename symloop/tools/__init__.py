@@ -3,14 +3,17 @@
 from symloop.tools.answer import AnswerTool
 from symloop.tools.base import ClientTool, Context, Tool, Toolset, ToolsetUnavailable
 from symloop.tools.declarations import as_tool
+from symloop.tools.fitting import why_unusable
 from symloop.tools.functions import FunctionTool, ToolSettings, tool
 from symloop.tools.output import to_result, with_capped_text
+from symloop.tools.partial import PartialAnswerReader
 
 __all__ = [
     "AnswerTool",
     "ClientTool",
     "Context",
     "FunctionTool",
+    "PartialAnswerReader",
     "Tool",
     "ToolSettings",
     "Toolset",
@@ -18,5 +21,6 @@ __all__ = [
     "as_tool",
     "to_result",
     "tool",
+    "why_unusable",
     "with_capped_text",
 ]

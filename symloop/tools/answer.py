@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from symloop.errors import ToolError
 from symloop.messages import Message, ToolCall, ToolResult, ToolSpec
 from symloop.tools.base import Context, Tool
+from symloop.tools.partial import PartialAnswerReader
 
 if TYPE_CHECKING:
     from symloop.tools.schemas import TypeSchema
@@ -34,7 +35,7 @@ class AnswerTool(Tool):
 
     @property
     def spec(self) -> ToolSpec:
-        return ToolSpec(self.name, _DESCRIPTION, self._arguments.schema)
+        return ToolSpec(self.name, _DESCRIPTION, self._arguments.schema, prefers_strict=True)
 
     async def run(self, call: ToolCall, context: Context[Any]) -> object:
         self._parse(call)
@@ -58,6 +59,11 @@ class AnswerTool(Tool):
         if not (text := (fenced[1] if fenced else message.text).strip()):
             raise ToolError("The reply is empty.")
         return _parse_answer(self._output, text)
+
+    def partial_reader(self) -> PartialAnswerReader:
+        """A reader for the arguments of one call of this tool, while they are being streamed."""
+        is_wrapped = self._arguments is not self._output
+        return PartialAnswerReader(self._arguments, lambda given: given.get("value") if is_wrapped else given)
 
     def _parse(self, call: ToolCall) -> Any:
         parsed = _parse_answer(self._arguments, call.arguments_json)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
 from symloop.errors import ConfigError, ToolError
 from symloop.messages import ToolCall, ToolSpec
+from symloop.tools.arguments import ArgumentCorrector
+from symloop.tools.fitting import portable_schema, why_unusable
 
 Deps = TypeVar("Deps", covariant=True, default=Any)
 
@@ -26,7 +29,10 @@ class Context(Generic[Deps]):
     deps: Deps
     user: str | None
     session_id: str
-    call_id: str
+    call_id: str = ""
+    """The id of the tool call. It is empty outside a tool."""
+    tags: Mapping[str, str] = field(default_factory=dict)
+    """The run's tags, such as its tenant."""
 
 
 @dataclass(eq=False)
@@ -43,6 +49,8 @@ class Tool(ABC):
     """How long a call may take, in place of the agent's `tool_timeout_s`."""
     cache_control: Mapping[str, str] | None = None
     """Puts a cache marker on this tool's definition, written as for Anthropic's API."""
+    finish_on_cancel: bool = False
+    """Once a call has begun, let it finish and save its result, even if the run is cancelled."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
@@ -64,7 +72,16 @@ class Tool(ABC):
 
     def arguments_of(self, call: ToolCall) -> dict[str, Any]:
         """The values that the tool would get."""
-        return call.arguments
+        return self.restore_call(call).arguments
+
+    def restore_call(self, call: ToolCall) -> ToolCall:
+        """The call as the tool should get it: under its own property names, and with clear slips corrected."""
+        corrected = self._corrector.correct_json(call.arguments_json)
+        return call if corrected == call.arguments_json else replace(call, arguments_json=corrected)
+
+    @functools.cached_property
+    def _corrector(self) -> ArgumentCorrector:
+        return ArgumentCorrector({} if why_unusable(self.spec) else portable_schema(self.spec.schema))
 
     def needs_approval(self, call: ToolCall) -> bool:
         """Whether this call must wait for a person's yes."""
@@ -102,6 +119,11 @@ class Toolset(ABC):
     @abstractmethod
     def key(self) -> str:
         """Names this toolset across processes, and holds no secret. Its last known tools are stored under it."""
+
+    @property
+    def instructions(self) -> str:
+        """What the model should be told about these tools as a whole. It is known once `discover` has returned."""
+        return ""
 
     @abstractmethod
     async def discover(self) -> Sequence[ToolSpec]:

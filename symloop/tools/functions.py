@@ -10,6 +10,7 @@ import inspect
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Protocol, Self, TypedDict, Unpack, overload
 
@@ -18,6 +19,7 @@ from typing_extensions import ParamSpec, TypeVar
 from symloop.errors import ConfigError
 from symloop.messages import ToolCall, ToolSpec
 from symloop.tools.base import ApprovalRule, Context, Tool
+from symloop.tools.builtin import builtin_spec
 
 if TYPE_CHECKING:
     from symloop.tools.schemas import Signature
@@ -29,7 +31,7 @@ Instance = TypeVar("Instance", default=Any)
 
 
 class ToolSettings(TypedDict, total=False):
-    """The keywords of `tool`. `name` and `description` replace the function's own, and `Tool` explains the rest."""
+    """The keywords of `tool`. docs/tools.md explains each."""
 
     name: str
     description: str
@@ -38,6 +40,10 @@ class ToolSettings(TypedDict, total=False):
     idempotent: bool
     timeout_s: float
     cache_control: Mapping[str, str]
+    finish_on_cancel: bool
+    defer: bool
+    strict: bool
+    builtin: Mapping[str, Any]
 
 
 class FunctionTool(Tool, Generic[Parameters, Returned]):
@@ -49,14 +55,22 @@ class FunctionTool(Tool, Generic[Parameters, Returned]):
         *,
         name: str | None = None,
         description: str | None = None,
+        defer: bool = False,
+        strict: bool = False,
+        builtin: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
         inner = function.func if isinstance(function, functools.partial) else function
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError(f"{function!r} yields, but a tool must return its result.")
+        if defer and settings.get("cache_control"):
+            raise ConfigError(f"{function!r} is deferred, and so outside the cached prefix. Remove its cache_control.")
+        self._builtin = None if builtin is None else _client_builtin_spec(builtin, name)
+        name = self._builtin.name if self._builtin else name
         super().__init__(name or str(getattr(inner, "__name__", type(inner).__name__)), **settings)
         self.function: Callable[..., Any] = function
         self.description = description
+        self.defer, self.strict = defer, strict
         self._is_method = False
         self._unbound = self
 
@@ -92,15 +106,20 @@ class FunctionTool(Tool, Generic[Parameters, Returned]):
             return self._unbound._signature
         from symloop.tools.schemas import read_signature
 
-        return read_signature(self.function, self.name, is_method=self._is_method)
+        return read_signature(self.function, self.name, is_method=self._is_method, is_builtin=bool(self._builtin))
 
     @property
     def spec(self) -> ToolSpec:
-        return ToolSpec(self.name, self.description or self._signature.description, self._signature.arguments.schema)
+        signature = self._signature  # A built-in's function is checked too, though the model never sees its schema.
+        if self._builtin:
+            return replace(self._builtin, defer=self.defer)
+        description = self.description or signature.description
+        return ToolSpec(self.name, description, signature.arguments.schema, defer=self.defer, strict=self.strict)
 
     def arguments_of(self, call: ToolCall) -> dict[str, Any]:
         parsed = self._signature.arguments.parse(call.arguments_json)
-        return {name: getattr(parsed, field) for field, name in self._signature.parameters.items()}
+        named = {name: getattr(parsed, field) for field, name in self._signature.parameters.items()}
+        return {**(parsed.model_extra or {}), **named}
 
     async def run(self, call: ToolCall, context: Context[Any]) -> object:
         arguments = self.arguments_of(call)
@@ -127,6 +146,15 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     if function is None:
         return functools.partial(tool, **settings)
     return FunctionTool(function, **settings)
+
+
+def _client_builtin_spec(definition: Mapping[str, Any], name: str | None) -> ToolSpec:
+    spec = builtin_spec(definition)
+    if spec.runs_at_provider:
+        raise ConfigError(f"The provider runs {definition['type']!r} itself. Put the dict alone in `tools`.")
+    if name not in (None, spec.name):
+        raise ConfigError(f"name={name!r} cannot rename the built-in tool {spec.name!r}. Remove it.")
+    return spec
 
 
 async def _run_in_own_thread(work: Callable[[], object]) -> object:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from symloop.messages import Media, Text, ToolResult, clean, to_json
+from collections.abc import Sequence
+
+from symloop.messages import Media, Text, ToolResult, clean, media_type_of, to_json
+from symloop.tools.plain_data import attachment_label, to_plain_data
 
 
 def to_result(call_id: str, value: object, max_chars: int, *, is_error: bool = False) -> ToolResult:
     """What the model gets for a value that a tool returned, with its text cut to `max_chars`."""
-    has_media = isinstance(value, list | tuple) and any(isinstance(item, Media) for item in value)
-    items = list(value) if has_media and isinstance(value, list | tuple) else [value]
-    media = [item for item in items if isinstance(item, Media)]
-    text = "\n".join(_as_text(item) for item in items if not isinstance(item, Media))
+    media: list[Media] = []
+    if isinstance(value, list | tuple) and any(isinstance(item, Media) for item in value):
+        text = _text_around_media(value, media)
+    elif isinstance(value, Media) or (isinstance(value, bytes) and media_type_of(value)):
+        text, media = "", [value if isinstance(value, Media) else Media(value)]
+    else:
+        text = _as_text(value, media)
     return _capped_result(call_id, text, media, max_chars=max_chars, is_error=is_error)
 
 
@@ -34,12 +40,24 @@ def _capped_result(call_id: str, text: str, media: list[Media], *, max_chars: in
     return ToolResult(call_id, (Text(cut), *media), is_error, uncut=text)
 
 
-def _as_text(value: object) -> str:
+def _text_around_media(items: Sequence[object], media: list[Media]) -> str:
+    """The text of a list that mixes text and media. With several of them, labels show which text goes with which."""
+    count = sum(isinstance(item, Media) for item in items)
+    lines = []
+    for item in items:
+        if not isinstance(item, Media):
+            lines.append(_as_text(item, media))
+            continue
+        media.append(item)
+        if 1 < count < len(items):
+            lines.append(attachment_label(len(media), item))
+    return "\n".join(lines)
+
+
+def _as_text(value: object, media: list[Media]) -> str:
     if value is None or isinstance(value, str):
         return value or ""
-    if isinstance(value, bytes):
+    if isinstance(value, bytes) and not media_type_of(value):
         return value.decode(errors="replace")
-    from pydantic_core import to_jsonable_python
-
-    plain = to_jsonable_python(value, fallback=str, bytes_mode="base64")
+    plain = to_plain_data(value, media)
     return plain if isinstance(plain, str) else to_json(plain)

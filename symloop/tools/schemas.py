@@ -7,6 +7,7 @@ import inspect
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import docstring_parser
@@ -14,9 +15,14 @@ from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, Validati
 from pydantic.json_schema import GenerateJsonSchema
 
 from symloop.errors import ConfigError, ToolError
+from symloop.messages import to_json
+from symloop.tools.arguments import ArgumentCorrector
 from symloop.tools.base import Context
 
 MAX_PROBLEMS_SHOWN = 10
+
+Problem = tuple[tuple[int | str, ...], str]
+"""The path to a value that fails its check, and pydantic's name for the kind of failure."""
 
 
 class _SchemaWithoutTitles(GenerateJsonSchema):
@@ -38,17 +44,27 @@ class TypeSchema:
         if "$ref" in self.schema:  # A recursive type; providers want an object at the top.
             self.schema |= self.schema["$defs"][self.schema.pop("$ref").rpartition("/")[2]]
         self.schema.pop("title", None)
+        self.corrector = ArgumentCorrector(self.schema)
 
     def parse(self, text: str) -> Any:
         """The value in a JSON text. Raises `ToolError` with what the model should correct."""
         try:
-            return self._adapter.validate_json(text.strip() or "{}")
+            return self._adapter.validate_json(self.corrector.correct_json(text))
         except ValidationError as error:
             problems = (
                 f"{'.'.join(map(str, problem['loc'])) or 'input'}: {problem['msg']}"
                 for problem in error.errors()[:MAX_PROBLEMS_SHOWN]
             )
             raise ToolError(f"Invalid arguments. {'; '.join(problems)}") from None
+
+    def problems(self, data: object) -> list[Problem]:
+        """All that is wrong with plain JSON data, as a value of this type."""
+        try:
+            self._adapter.validate_json(to_json(data))
+        except ValidationError as error:
+            found = error.errors(include_url=False, include_context=False, include_input=False)
+            return [(problem["loc"], problem["type"]) for problem in found]
+        return []
 
 
 def object_with_value(annotation: Any) -> Any:
@@ -67,13 +83,9 @@ class Signature:
     context_parameter: str | None
 
 
-def read_signature(function: Callable[..., Any], name: str, *, is_method: bool) -> Signature:
+def read_signature(function: Callable[..., Any], name: str, *, is_method: bool, is_builtin: bool) -> Signature:
     """Describe a function as a tool. Raises `ConfigError` for a parameter that a model cannot fill."""
     described = _underlying_function(function)
-    try:
-        hints = typing.get_type_hints(described, include_extras=True)
-    except NameError as error:
-        raise ConfigError(f"Tool {name!r} has an annotation that is not defined at module level: {error}.") from error
     docstring = docstring_parser.parse(inspect.getdoc(described) or "")
     notes = {parameter.arg_name: parameter.description for parameter in docstring.params}
     bound = function.keywords if isinstance(function, functools.partial) else {}
@@ -81,13 +93,22 @@ def read_signature(function: Callable[..., Any], name: str, *, is_method: bool) 
     fields: dict[str, Any] = {}
     names: dict[str, str] = {}
     context_parameter = None
+    config = ConfigDict(extra="forbid")
     for parameter in list(inspect.signature(function).parameters.values())[is_method:]:
-        hint = hints.get(parameter.name, Any)
+        if is_builtin and parameter.kind is parameter.VAR_KEYWORD:  # The provider decides what the arguments are.
+            config = ConfigDict(extra="allow")
+            continue
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise ConfigError(f"Tool {name!r} takes `{parameter}`, but a model passes each argument by name.")
+        hint, undefined = _read_annotation(described, parameter.name)
         if _mentions_context(hint):
             context_parameter = parameter.name
         elif parameter.name not in bound:  # What a partial has fixed is not the model's to choose.
+            if undefined:
+                raise ConfigError(
+                    f"The type of parameter {parameter.name!r} of tool {name!r} uses {undefined[0]!r}, which is not "
+                    "defined at module level. The schema needs it, so import it there, outside `if TYPE_CHECKING:`."
+                )
             # Aliases, because pydantic reserves names such as `schema` and `_id`.
             field_name = f"field_{len(fields)}"
             note: dict[str, Any] = {"description": notes[parameter.name]} if notes.get(parameter.name) else {}
@@ -95,7 +116,7 @@ def read_signature(function: Callable[..., Any], name: str, *, is_method: bool) 
             fields[field_name] = (Annotated[hint, Field(alias=parameter.name, **note)], default)
             names[field_name] = parameter.name
     try:
-        model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+        model = create_model(name, __config__=config, **fields)
     except PydanticUserError as error:
         raise ConfigError(
             f"Tool {name!r} has a parameter that JSON cannot describe. Pass such objects as deps, and take a "
@@ -107,6 +128,45 @@ def read_signature(function: Callable[..., Any], name: str, *, is_method: bool) 
         parameters=names,
         context_parameter=context_parameter,
     )
+
+
+class _AnyAttribute(type):
+    def __getattr__(cls, name: str) -> type:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls
+
+    def __getitem__(cls, arguments: object) -> type:
+        return cls
+
+
+class _Undefined(metaclass=_AnyAttribute):
+    """Stands in an annotation for a type or a module that is imported only under `TYPE_CHECKING`."""
+
+
+def _read_annotation(function: Any, parameter: str) -> tuple[Any, list[str]]:
+    """One parameter's type, and the names in it that do not exist at run time.
+
+    Parameters are read one by one, since most annotations, such as the return type, are no part of the schema.
+    """
+    if (declared := inspect.signature(function).parameters.get(parameter)) is None:
+        return Any, []
+    annotation = Any if declared.annotation is declared.empty else declared.annotation
+    holder = SimpleNamespace(__annotations__={parameter: annotation})
+    module_names = getattr(inspect.unwrap(function), "__globals__", {})
+    stand_ins: dict[str, Any] = {}
+    while True:
+        try:
+            hints = typing.get_type_hints(holder, module_names, stand_ins, include_extras=True)
+        except NameError as error:
+            if not error.name or error.name in stand_ins:
+                return Any, [str(error.name)]
+            stand_ins[error.name] = {"Context": Context, "symloop": _SYMLOOP}.get(error.name, _Undefined)
+        else:
+            return hints[parameter], list(stand_ins)
+
+
+_SYMLOOP = SimpleNamespace(Context=Context)
 
 
 def _mentions_context(hint: object) -> bool:
