@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import mimetypes
 import re
@@ -40,6 +41,13 @@ def json_bytes(value: object) -> bytes:
 def clean(text: str) -> str:
     """Replace lone surrogates, which no provider accepts."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def portable_id(call_id: str) -> str:
+    """A tool call's id as both Claude and GPT accept it. Other servers' ids can be longer, or hold any character."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,40}", call_id):
+        return call_id
+    return "call_" + hashlib.sha256(json_bytes(call_id)).hexdigest()[:24]
 
 
 def media_type_of(data: bytes) -> str | None:
