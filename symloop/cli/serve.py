@@ -31,6 +31,10 @@ def serve(
     tenant_claim: Annotated[
         str, typer.Option(metavar="NAME", envvar="SYMLOOP_TENANT_CLAIM", help="Their claim that names the tenant.")
     ] = "tenant",
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Let pages from there, as https://HOST, call from a browser. Repeatable."),
+    ] = None,
     drain_s: Annotated[
         int, typer.Option(metavar="SECONDS", min=1, help="How long requests may go on after SIGTERM.")
     ] = 25,
@@ -48,7 +52,7 @@ def serve(
     served = [demo_agent()] if demo else [load_agent(target) for target in agents or ()]
     # Simulated spending stays out of the real ledger.
     shared_store = default_store(store or "memory") if demo else _one_store(store, served)
-    app = create_app(served, shared_store, credentials)
+    app = create_app(served, shared_store, credentials, allow_origins=allow_origin or ())
 
     async def announce(url: str) -> None:
         if demo:

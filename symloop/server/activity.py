@@ -10,10 +10,10 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from symloop import events
-from symloop.cache import Miss
+from symloop.cache import Cause, Miss
 from symloop.clock import Clock
 from symloop.errors import StoreError
 from symloop.models import Model, find_model
@@ -24,7 +24,15 @@ SAVE_EVERY_S = 5
 Span = Literal["hour", "day"]
 
 _SPANS = {"hour": (1, 24), "day": (24, 30)}  # The hours in a bucket, and the number of buckets.
-_MISS = "miss:"
+_MISS, _MISS_COST = "miss:", "miss_cost:"
+
+
+class MissTotal(NamedTuple):
+    """How many calls missed the cache for one cause, and what that cost over reading it."""
+
+    cause: Cause
+    calls: int
+    pico: int
 
 
 class Activity:
@@ -47,18 +55,13 @@ class Activity:
         self._add(self._hour(), counts)
 
     def add_miss(self, miss: Miss) -> None:
-        """Count a cache miss under its cause."""
-        self._add(self._hour(), {_MISS + miss.cause.value: 1})
+        """Count a cache miss, and what it cost, under its cause."""
+        self._add(self._hour(), {_MISS + miss.cause.value: 1, _MISS_COST + miss.cause.value: miss.pico or 0})
 
     async def series(self, by: Span) -> list[dict[str, Any]]:
         """The last 24 hours or 30 days, in UTC, oldest first."""
-        await self.save()
         hours, count = _SPANS[by]
-        now = self._hour()
-        buckets = {bucket: Counter[str]() for bucket in range(now // hours - count + 1, now // hours + 1)}
-        for day in await self._store.get_documents(*map(_key, range(min(buckets) * hours // 24, now // 24 + 1))):
-            for hour, counts in (day or {}).items():
-                buckets.get(int(hour) // hours, Counter()).update(counts)
+        buckets = await self._buckets(hours=hours, count=count)
         return [
             {
                 "start": datetime.fromtimestamp(bucket * hours * 3600, UTC).isoformat(),
@@ -69,6 +72,22 @@ class Activity:
             }
             for bucket, counts in buckets.items()
         ]
+
+    async def misses(self, days: int) -> list[MissTotal]:
+        """The misses of the last UTC days, today included, by cause. The cause that cost most comes first."""
+        counts = sum((await self._buckets(hours=24, count=days)).values(), Counter[str]())
+        totals = [MissTotal(cause, counts[_MISS + cause], counts[_MISS_COST + cause]) for cause in Cause]
+        return sorted((total for total in totals if total.calls), key=lambda total: -total.pico)
+
+    async def _buckets(self, *, hours: int, count: int) -> dict[int, Counter[str]]:
+        """The counts of the last `count` spans of `hours` each, by the span's number since 1970."""
+        await self.save()
+        now = self._hour()
+        buckets = {bucket: Counter[str]() for bucket in range(now // hours - count + 1, now // hours + 1)}
+        for day in await self._store.get_documents(*map(_key, range(min(buckets) * hours // 24, now // 24 + 1))):
+            for hour, counts in (day or {}).items():
+                buckets.get(int(hour) // hours, Counter()).update(counts)
+        return buckets
 
     @asynccontextmanager
     async def saving(self) -> AsyncIterator[None]:

@@ -11,14 +11,18 @@ from cachetools import LRUCache
 from symloop.agent import Agent
 from symloop.errors import ConfigError
 from symloop.messages import json_bytes, to_json
+from symloop.models import Model, ttl_seconds
 from symloop.reporting import Subscriber
 from symloop.server.client_request import ClientRequest
+from symloop.server.output_format import options_with_format
 from symloop.server.problems import Problem
 from symloop.store import Store
 from symloop.tools import ClientTool
 
 MAX_COPIES_BYTES = 64 * 2**20
 _COPY_OVERHEAD_BYTES = 64 * 2**10
+_BYTES_KEPT_PER_BYTE = 4
+"""A copy keeps its system text and tools as they came, and again in the encoded request of each model."""
 
 
 class _Copy(NamedTuple):
@@ -39,6 +43,20 @@ class ServedAgents:
         # Copies are reused, so that each encodes its tools and instructions only once.
         self._copies: LRUCache[bytes, _Copy] = LRUCache(MAX_COPIES_BYTES, lambda copy: copy.size)
 
+    @property
+    def models(self) -> list[Model]:
+        """The models of all the agents, fallbacks included."""
+        return [provider.model for agent in self.by_name.values() for provider in agent.compiled.providers]
+
+    @property
+    def ttls(self) -> list[str]:
+        """The cache lifetimes that at least one of the models has, shortest first."""
+        return sorted({ttl for model in self.models for ttl in model.rules.ttls}, key=ttl_seconds)
+
+    def forget_copies(self) -> None:
+        """Drop the copies, and with them the system texts that clients sent."""
+        self._copies.clear()
+
     def get(self, name: str) -> Agent:
         """The agent with this name, or a 404."""
         if name not in self.by_name:
@@ -50,11 +68,13 @@ class ServedAgents:
         agent = self.get(request.agent)
         _check_tools(agent, request)
         limit = min(agent.max_output_tokens, request.max_output_tokens or agent.max_output_tokens)
-        tools = [(tool.name, tool.description, tool.schema) for tool in request.tools]
-        described = json_bytes([request.agent, tenant, limit, request.system, tools])
+        tools = [
+            (tool.name, tool.description, tool.schema, tool.strict, tool.provider_fields) for tool in request.tools
+        ]
+        described = json_bytes([request.agent, tenant, limit, request.system, tools, request.output_format])
         key = hashlib.sha256(described).digest()
         if key not in self._copies:
-            size = len(described) + _COPY_OVERHEAD_BYTES
+            size = _BYTES_KEPT_PER_BYTE * len(described) + _COPY_OVERHEAD_BYTES
             self._copies[key] = _Copy(_copy(agent, request, tenant, limit), min(size, MAX_COPIES_BYTES))
         return self._copies[key].agent
 
@@ -82,6 +102,7 @@ def _copy(agent: Agent, request: ClientRequest, tenant: str | None, max_output_t
         instructions=[*([own] if isinstance(own, str) else own or ()), *request.system],
         tools=[*agent.tools, *map(ClientTool, request.tools)],
         max_output_tokens=max_output_tokens,
+        options=options_with_format(agent, request.output_format) if request.output_format else agent.options,
         cache_namespace=agent.cache_namespace if tenant is None else to_json([agent.cache_namespace, tenant]),
     )
     _ = copy.compiled  # Compiling raises for bad settings, before the copy can be cached.

@@ -14,6 +14,7 @@ from symloop.messages import Media, Message, Text, ToolCall, ToolResult, ToolSpe
 from symloop.money import to_usd
 from symloop.results import Result
 from symloop.runtime import Decisions
+from symloop.server.output_format import OutputFormat
 from symloop.server.problems import Problem
 from symloop.session import Approval
 
@@ -46,6 +47,7 @@ class ClientRequest:
     """The conversation up to and including the assistant's last message."""
     new_input: NewInput = NewInput()  # noqa: RUF009
     max_output_tokens: int | None = None
+    output_format: OutputFormat | None = None
     cache: CachePolicy | None = None
     approvals: Decisions | None = None
 

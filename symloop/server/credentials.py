@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import hmac
 import json
 import os
@@ -28,10 +29,13 @@ ADMIN_KEY_VARIABLE = "SYMLOOP_ADMIN_KEY"
 TOKEN_SECRET_VARIABLE = "SYMLOOP_TOKEN_SECRET"
 MIN_SECRET_CHARS = 32
 OUR_NAME = "symloop"
+CLOCK_SKEW_S = 60
+"""How far the clock of a token's issuer may be ahead of ours."""
 
 # HMAC is left out: with it, anyone could sign a token using the provider's public key as the secret.
 _PUBLIC_KEY_ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 _REQUIRED_CLAIMS = ["exp", "iss", "aud", "sub"]
+_EXPIRED = "The token has expired. Ask for a new one."
 
 
 class User(NamedTuple):
@@ -52,6 +56,15 @@ class User(NamedTuple):
         if not (is_named and len(user_id) <= MAX_ID_CHARS and user_id.isprintable()):
             raise ConfigError(f"A user and a tenant must be printable text, of {MAX_ID_CHARS} characters in all.")
         return cls(user_id, None if tenant is None else str(tenant))
+
+
+class Token(NamedTuple):
+    """What a token with a valid signature says."""
+
+    user: User
+    issued_at: float
+    """Zero if it does not say."""
+    expires_at: float
 
 
 class IdentityProvider(NamedTuple):
@@ -78,27 +91,36 @@ class Credentials:
         self._keys = _key_client(provider) if provider else _token_key()
         # Checking a signature takes longer than the rest of a request, so the result is cached. Tokens signed with a
         # key that the provider has withdrawn therefore work for up to a minute more.
-        self._verified: TTLCache[str, tuple[User, float]] = TTLCache(maxsize=4096, ttl=60)
+        self._verified: TTLCache[bytes, Token] = TTLCache(maxsize=4096, ttl=60)
 
     def is_admin(self, key: str) -> bool:
         """Whether this is the admin key."""
         return hmac.compare_digest(key.encode("latin-1"), self._admin_key)  # The bytes that were in the header.
 
-    async def user(self, token: str) -> User:
-        """The user whom the token names, or a 401 that says what is wrong with it."""
-        user, expires_at = self._verified.get(token, (None, 0))
-        if user is None or expires_at <= time.time():
-            try:
-                claims = await self._claims(token)
-                user = User.of(claims["sub"], claims.get(self._provider.tenant_claim))
-            except (jwt.PyJWKClientConnectionError, jwt.PyJWKSetError, json.JSONDecodeError) as error:
-                log("warning", "jwks_unreachable", error=str(error))
-                raise Problem(503, "The server cannot get its identity provider's keys.", retry=True) from error
-            except (jwt.PyJWTError, ValueError) as error:
-                reason = "has expired" if isinstance(error, jwt.ExpiredSignatureError) else "is not valid here"
-                raise Problem(401, f"The token {reason}. Ask for a new one.") from error
-            self._verified[token] = user, float(claims["exp"])
-        return user
+    async def verify(self, token: str) -> Token:
+        """What the token says, or a 401 that says what is wrong with it."""
+        digest = hashlib.sha256(token.encode()).digest()
+        if (verified := self._verified.get(digest)) is None:
+            verified = self._verified[digest] = await self._read(token)
+        if verified.expires_at <= time.time():
+            raise Problem(401, _EXPIRED)
+        return verified
+
+    async def _read(self, token: str) -> Token:
+        try:
+            claims = await self._claims(token)
+            user = User.of(claims["sub"], claims.get(self._provider.tenant_claim))
+            issued_at = float(claims.get("iat") or claims.get("nbf") or 0)
+            return Token(user=user, issued_at=issued_at, expires_at=float(claims["exp"]))
+        except (jwt.PyJWKClientConnectionError, jwt.PyJWKSetError, json.JSONDecodeError) as error:
+            log("warning", "jwks_unreachable", error=str(error))
+            raise Problem(503, "The server cannot get its identity provider's keys.", retry=True) from error
+        except jwt.ExpiredSignatureError as error:
+            raise Problem(401, _EXPIRED) from error
+        except jwt.ImmatureSignatureError as error:
+            raise Problem(401, "The token is not valid yet. Check the clocks of its issuer and the server.") from error
+        except (jwt.PyJWTError, TypeError, ValueError) as error:
+            raise Problem(401, "The token is not valid here. Ask for a new one.") from error
 
     async def _claims(self, token: str) -> dict[str, Any]:
         key, algorithms = self._keys, ["HS256"]
@@ -110,14 +132,16 @@ class Credentials:
             algorithms,
             issuer=self._provider.issuer,
             audience=self._provider.audience,
-            options={"require": _REQUIRED_CLAIMS, "verify_iat": False},  # The issuer's clock may be ahead of ours.
+            leeway=CLOCK_SKEW_S,
+            options={"require": _REQUIRED_CLAIMS, "verify_iat": False},
         )
 
 
 def issue_token(subject: str, *, tenant: str | None = None, days: float = 30) -> str:
     """Sign a token for a user, with the secret that the servers of this installation share."""
     User.of(subject, tenant)
-    claims = {"iss": OUR_NAME, "aud": OUR_NAME, "sub": subject, "exp": int(time.time() + days * 86400)}
+    now = time.time()  # Not rounded, so that a token made just after a revocation counts.
+    claims = {"iss": OUR_NAME, "aud": OUR_NAME, "sub": subject, "iat": now, "exp": int(now + days * 86400)}
     return jwt.encode(claims | ({} if tenant is None else {"tenant": tenant}), _token_key(), "HS256")
 
 
@@ -156,7 +180,7 @@ def _secret(variable: str, file_name: str) -> str:
     except OSError as error:
         raise ConfigError(f"{path} cannot be used: {error.strerror}. Set {variable} instead.") from error
     if not (secret and secret.isascii() and secret.isprintable()):
-        raise ConfigError(f"{path} must hold one line of ASCII, saved as UTF-8. Delete it to have a new one made.")
+        raise ConfigError(f"{path} must contain one line of ASCII, saved as UTF-8. Delete it to have a new one made.")
     return secret
 
 

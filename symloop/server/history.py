@@ -15,7 +15,6 @@ from symloop.messages import Media, Message, Text, ToolResult, json_bytes, to_js
 from symloop.server.client_request import NewInput
 from symloop.server.problems import Problem
 from symloop.session import Record
-from symloop.tools import with_capped_text
 
 
 class ConversationDigest:
@@ -35,11 +34,10 @@ class ConversationDigest:
         return self._hash.digest()
 
 
-def as_records(messages: Iterable[Message], max_tool_output_chars: int) -> Iterator[Record]:
-    """A client's messages as the library would have recorded them, so that they give the same bytes."""
+def as_records(messages: Iterable[Message]) -> Iterator[Record]:
+    """A client's messages as a session records them, where each tool result is a record of its own."""
     for message in messages:
-        for result in message.results:
-            yield with_capped_text(result, result.text, max_tool_output_chars)
+        yield from message.results
         if not message.results:
             yield message
 

@@ -18,11 +18,26 @@ Shape = TypeVar("Shape", bound=BaseModel)
 class Problem(Exception):
     """An error response: its HTTP status, its message, and whether the client should try again."""
 
-    def __init__(self, status: int, message: str, *, retry: bool = False, retry_after_s: float | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        retry: bool = False,
+        retry_after_s: float | None = None,
+        details: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.retry = retry
         self.retry_after_s = retry_after_s
+        self.details = details
+        """The facts of the message as JSON values, for a program to read."""
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What both protocols' error objects have."""
+        return {"message": str(self)} | ({"details": self.details} if self.details else {})
 
     @property
     def headers(self) -> dict[str, str]:
@@ -73,7 +88,7 @@ def invalid_fields(errors: Iterable[Mapping[str, Any]]) -> Problem:
 def _from_provider(error: ProviderError) -> Problem:
     # The client gets only the kind of error, since the provider's message may mention our key or our account.
     if error.blames_request:
-        guess = "It may be too long, or hold a tool schema or a file that the model cannot take."
+        guess = "It may be too long, or have a schema or a file that the model cannot take."
         return Problem(400, f"The model's provider rejected the request ({error.kind}). {guess}")
     status = 503 if error.retryable and error.status in (429, 503, 529) else 502
     message = f"The model's provider failed ({error.kind})."

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import signal
 import socket
+import threading
 from collections.abc import Awaitable, Callable
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
 
 from symloop.errors import ConfigError
+from symloop.logs import log
+from symloop.server.limits import STALLED_CLIENT_S
 from symloop.server.service import Service
 
 _BACKLOG = 2048
 _LAST_RESPONSES_S = 3
+_LAST_WRITES_S = 5
+"""How long the store gets for the last settlements, once the requests have ended."""
 
 
 class _Server(uvicorn.Server):
@@ -33,10 +40,27 @@ class _Server(uvicorn.Server):
         self.service: Service = app.state.service
         self._drain_s = drain_s
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        _exit_within(self._drain_s + _LAST_RESPONSES_S + _LAST_WRITES_S)
+        super().handle_exit(sig, frame)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # We cancel late runs before uvicorn does. Its bare 500 would make clients retry, and run tools a second time.
         asyncio.get_running_loop().call_later(self._drain_s, self.service.stop_runs)
         await super().shutdown(sockets)
+
+
+def _exit_within(seconds: float) -> None:
+    """End the process by force if it is still here after this long, as it would be while its store does not answer."""
+
+    def give_up() -> None:
+        # Nothing is overspent: another process, or this one after its restart, ends the open holds as uncertain.
+        log("warning", "shutdown_timed_out", after_s=seconds)
+        os._exit(1)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -48,6 +72,8 @@ def listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --port.") from None
     # Connections inherit it. Without it each response waits 40 ms for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # On Linux, frees the unsent response of a client that has stopped reading.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALLED_CLIENT_S * 1000))
     return listener
 
 

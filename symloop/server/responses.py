@@ -10,10 +10,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from symloop.messages import json_bytes
+from symloop.server import limits
 from symloop.server.client_request import ClientReply
 from symloop.server.problems import Problem
 from symloop.server.protocols import Protocol
-from symloop.server.service import OnText
+from symloop.server.reply_builder import OnText
 
 HEARTBEAT_S = 10.0
 """Proxies drop a stream that is silent while a tool runs."""
@@ -53,12 +54,12 @@ class EventStream(Response):
         self.init_headers({**headers, "content-type": "text/event-stream", "x-accel-buffering": "no"})
         self.background = None
         self._protocol, self._start = protocol, start
-        self._is_open = False
+        self._is_open = self._is_stalled = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
         protocol = self._protocol
-        work = self._start(lambda text: self._write(protocol.text_event(text)))
+        self._work = work = self._start(lambda text: self._write(protocol.text_event(text)))
         heartbeat = asyncio.create_task(self._send_heartbeats())
         try:
             ending = protocol.last_events(await while_connected(work, receive))
@@ -76,8 +77,17 @@ class EventStream(Response):
             await self._write(b": waiting\n\n")
 
     async def _write(self, data: bytes, *, is_last: bool = False) -> None:
-        if not self._is_open:
-            self._is_open = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            data = self._protocol.first_event() + data
-        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+        if self._is_stalled:
+            return
+        try:
+            async with asyncio.timeout(limits.STALLED_CLIENT_S):
+                if not self._is_open:
+                    self._is_open = True
+                    await self._send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                    data = self._protocol.first_event() + data
+                await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+        except TimeoutError:
+            # The client has stopped reading. Its run must not keep the session, and returning drops the connection.
+            self._is_stalled = True
+            if not self._work.cancelling():
+                self._work.cancel()

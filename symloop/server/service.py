@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
-from symloop import events
 from symloop.agent import Agent
 from symloop.budget import Budget
-from symloop.messages import Stop
-from symloop.results import Outcome, Result
 from symloop.server.activity import Activity
 from symloop.server.agents import ServedAgents
-from symloop.server.client_request import ClientReply, ClientRequest, NewInput, output_text
+from symloop.server.client_request import ClientReply, ClientRequest, NewInput
 from symloop.server.credentials import Credentials, User
+from symloop.server.limits import InFlight
 from symloop.server.metrics import Metrics
 from symloop.server.problems import Problem, as_problem
-from symloop.server.stateless import StatelessConversation, recent_sessions
+from symloop.server.reply_builder import OnText, ReplyBuilder
+from symloop.server.revocations import Revocations
+from symloop.server.stateless import RecentSessions, StatelessConversation
 from symloop.server.stored_sessions import StoredSessions
 from symloop.session import Session
 from symloop.store import SessionKey, Store
@@ -29,8 +29,6 @@ BUDGETS = (
     Budget(usd=50, name="server-daily", period="day"),
 )
 
-OnText = Callable[[str], Awaitable[None]]
-
 
 class Service:
     """What the routes share: the agents, the store, the credentials and the runs in progress."""
@@ -38,12 +36,18 @@ class Service:
     def __init__(self, agents: Sequence[Agent], store: Store, credentials: Credentials) -> None:
         self.store = store
         self.credentials = credentials
+        self.revocations = Revocations(store)
+        self.in_flight = InFlight()
+        self.is_simulated = False
+        """Whether the page must say that its dollars are not real."""
         models = [provider.model for agent in agents for provider in agent.compiled.providers]
         self.activity = Activity(store, agents[0].clock, models)
         self.metrics = Metrics(self.activity)
         self.agents = ServedAgents(agents, store, self.metrics.observe)
+        self.ttls = self.agents.ttls
+        """The cache lifetimes that a preference may name."""
         self.sessions = StoredSessions(store)
-        self._recent = recent_sessions()
+        self._recent = RecentSessions()
         self._running: set[asyncio.Task[ClientReply]] = set()
 
     @asynccontextmanager
@@ -59,6 +63,14 @@ class Service:
                 self.stop_runs()
                 await asyncio.gather(*self._running, return_exceptions=True)
                 await self.sessions.release_all()
+
+    async def authenticate(self, token: str) -> User:
+        """The user whom the token names, or a 401 that says what is wrong with it."""
+        verified = await self.credentials.verify(token)
+        revoked_at = await self.revocations.revoked_at(verified.user.id)
+        if revoked_at is not None and verified.issued_at <= revoked_at:
+            raise Problem(401, "The token has been revoked. Ask for a new one.")
+        return verified.user
 
     def stop_runs(self) -> None:
         """Cancel every run in progress."""
@@ -80,7 +92,10 @@ class Service:
     ) -> ClientReply:
         agent = self.agents.for_request(request, user.tenant)
         compiled = agent.compiled
-        builder = ReplyBuilder(on_text, is_typed=compiled.answer is not None)
+        has_several_steps = bool(compiled.tools or agent.tools) and not request.tools
+        builder = ReplyBuilder(
+            on_text, only_output=bool(compiled.answer or (request.output_format and has_several_steps))
+        )
         # A client cannot turn on caching that the agent's author turned off.
         cache = None if compiled.policy.turns_off else request.cache
 
@@ -103,7 +118,7 @@ class Service:
                 async with self.sessions.turn(agent, SessionKey(user.id, session_id), request) as new_input:
                     return await run(session_id, new_input)
             conversation = StatelessConversation(request, user=user.id, recent=self._recent, store=self.store)
-            async with conversation.open(agent) as session:
+            async with conversation.open() as session:
                 reply = await run(session, NewInput(blocks=request.new_input.blocks))
             if reply.result.approvals:  # The decision comes in another request, which needs an id.
                 stored = await self.sessions.adopt(reply.result.session, request.agent)
@@ -124,54 +139,3 @@ class Service:
                 await self.store.set_limit(
                     budget.name, usd=budget.usd, tokens=budget.tokens, per=budget.per, period=budget.period
                 )
-
-
-class ReplyBuilder:
-    """Collects a run's events into one reply, with a paragraph for the text of each step."""
-
-    _result: Result
-
-    def __init__(self, on_text: OnText | None, *, is_typed: bool) -> None:
-        self.has_run_tool = False
-        self._on_text, self._is_typed = on_text, is_typed
-        self._settled: list[str] = []
-        self._provisional: list[str] = []
-
-    async def add(self, event: events.Event) -> None:
-        """Take in the run's next event."""
-        match event:
-            case events.TextDelta(text=text) if text and not self._is_typed:
-                await self._say(text)
-            case events.CallFailed() | events.CallFinished(stop=Stop.INVALID) if self._provisional and self._on_text:
-                # Neither protocol can take text back, and another attempt would say it twice.
-                raise Problem(502, "The model's reply broke off.", retry=True)
-            case events.CallFailed() | events.CallFinished(stop=Stop.INVALID | Stop.REFUSED):
-                self._provisional = []
-            case events.CallFinished():
-                self._settled += self._provisional
-                self._provisional = []
-            case events.ToolStarted():
-                self.has_run_tool = True
-            case events.RunFinished():
-                self._result = event.result
-
-    async def finish(self, session_id: str | None) -> ClientReply:
-        """The reply to a run that has ended, or the error that its outcome calls for."""
-        result = self._result
-        if result.outcome is Outcome.BUDGET_EXHAUSTED and result.output is None:
-            raise Problem(402, "The budget is spent. Wait for its next period, or ask the admin to raise it.")
-        if result.outcome in (Outcome.INVALID_OUTPUT, Outcome.UNKNOWN_STOP):
-            raise Problem(502, f"The model gave no usable answer ({result.outcome}).")
-        if not self._settled and (text := output_text(result.output)):
-            await self._say(text)
-        calls = result.session.open_calls if result.outcome is Outcome.AWAITING_TOOLS else []
-        return ClientReply(
-            text="".join(self._settled + self._provisional), calls=calls, result=result, session_id=session_id
-        )
-
-    async def _say(self, text: str) -> None:
-        if self._settled and not self._provisional:
-            text = "\n\n" + text
-        self._provisional.append(text)
-        if self._on_text:
-            await self._on_text(text)

@@ -61,7 +61,7 @@ class StoredSessions:
                 session, self._store, agent=request.agent, create=may_create, wait_s=agent.session_wait_s
             ):
                 if not session.length:
-                    session.extend(as_records(request.history_with_results, agent.max_tool_output_chars))
+                    session.extend(as_records(request.history_with_results))
         return session
 
     async def adopt(self, stateless: Session, agent: str) -> Session:

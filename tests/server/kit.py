@@ -74,8 +74,8 @@ class Site(httpx2.AsyncClient):
 
 
 @asynccontextmanager
-async def in_process(sim, *agents, store=None, credentials=None):
-    app = create_app(agents or [on(sim, Plain), on(sim, Shop)], store or MemoryStore(), credentials)
+async def in_process(sim, *agents, store=None, credentials=None, **options):
+    app = create_app(agents or [on(sim, Plain), on(sim, Shop)], store or MemoryStore(), credentials, **options)
     async with app.router.lifespan_context(app), Site(app) as site:
         yield site
 

@@ -78,12 +78,18 @@ async def test_our_tokens_need_our_signature_and_every_claim(site):
 
 
 async def test_a_token_that_was_accepted_still_expires(site, monkeypatch):
-    token = token_of("ann")
+    token, later = signed(OUR_SECRET, "HS256"), time.time() + 601
     assert await user_of(site, token) == "ann"
-    verified = site.app.state.service.credentials._verified
-    expired = signed(OUR_SECRET, "HS256", exp=1)
-    verified[expired] = verified[token][0], 1
-    assert await user_of(site, expired) == 401
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert await user_of(site, token) == 401
+
+
+async def test_the_issuers_clock_may_be_a_minute_ahead_but_expiry_is_exact(site):
+    now = int(time.time())
+    assert await user_of(site, signed(OUR_SECRET, "HS256", nbf=now + 50, iat=now + 50)) == "ann"
+    for changes, reason in (({"nbf": now + 300}, "not valid yet"), ({"exp": now - 1}, "has expired")):
+        response = await site.get(SETTINGS, headers={"x-api-key": signed(OUR_SECRET, "HS256", **changes)})
+        assert response.status_code == 401 and reason in response.text
 
 
 async def test_with_a_jwks_only_its_public_keys_count(sim, jwks):

@@ -6,7 +6,7 @@ from fastapi.routing import iter_route_contexts
 from symloop.simulator import Call
 from tests.server.kit import ADMIN, SETTINGS, as_user, asking, in_process, token_of
 
-PUBLIC = {"GET /", "GET /page/{name}", "GET /healthz", "GET /readyz"}
+PUBLIC = {"GET /", "GET /page/{name}", "GET /api/about", "GET /healthz", "GET /readyz"}
 FOR_THE_ADMIN = {
     "GET /api/settings/prompt-caching",
     "PUT /api/settings/prompt-caching",
@@ -23,11 +23,11 @@ FOR_USERS = {
     "GET /api/user/settings": None,
     "GET /api/user/budgets": None,
     "GET /api/sessions": None,
-    "GET /api/sessions/{session_id}": None,
-    "GET /api/sessions/{session_id}/prompt-caching": None,
-    "PUT /api/sessions/{session_id}/prompt-caching": {"enabled": True},
-    "POST /api/sessions/{session_id}/approvals": lambda approval: {"decisions": {approval: True}},
-    "DELETE /api/sessions/{session_id}": None,
+    "GET /api/sessions/{session_id:path}": None,
+    "GET /api/sessions/{session_id:path}/prompt-caching": None,
+    "PUT /api/sessions/{session_id:path}/prompt-caching": {"enabled": True},
+    "POST /api/sessions/{session_id:path}/approvals": lambda approval: {"decisions": {approval: True}},
+    "DELETE /api/sessions/{session_id:path}": None,
     "PUT /api/user/settings": {"enabled": False},
     "POST /v1/messages": asking("Hello", model="shop", prompt_caching_enabled=False),
     "POST /v1/chat/completions": asking("Hello", model="shop", prompt_caching_enabled=False),
@@ -42,7 +42,11 @@ def routes_of(site):
 
 async def call(site, route, headers, approval="", content=None):
     method, path = route.split()
-    path = path.replace("{name:path}", "user-daily").format(session_id="talk", hold_id="1", name="main.js")
+    path = (
+        path.replace("{name:path}", "user-daily")
+        .replace(":path", "")
+        .format(session_id="talk", hold_id="1", name="main.js")
+    )
     body = FOR_USERS.get(route)
     body = body(approval) if callable(body) else body
     return await site.request(method, path, json=body, content=content, headers=headers | {"x-session-id": "talk"})
@@ -85,7 +89,7 @@ async def test_no_route_lets_another_user_read_change_or_detect_anything(sim, ot
 
     async with in_process(sim) as empty:
         alone = await walk(empty, FOR_USERS, other, "1")
-    assert alone["GET /api/sessions/{session_id}/prompt-caching"] == (204, {})
+    assert alone["GET /api/sessions/{session_id:path}/prompt-caching"] == (204, {})
 
     async with in_process(sim) as site:
         sim.script = [Call("refund", {"order": 7})]

@@ -127,3 +127,11 @@ async def test_a_client_cannot_turn_on_what_the_agent_turned_off(sim):
         await site.ask("Hello", session="talk", prompt_caching_enabled=True)
         assert (await site.get(TALK, headers=as_user())).json()["source"] == "agent"
     assert ttls(sim.requests[0]) == set()
+
+
+async def test_a_ttl_that_no_served_model_has_is_neither_offered_nor_saved(site):
+    await site.ask("Hello", session="talk")
+    for path, headers in ((GLOBAL, ADMIN), (SETTINGS, as_user()), ("/api/sessions/talk/prompt-caching", as_user())):
+        response = await site.put(path, json={"ttl": "12h"}, headers=headers)
+        assert response.status_code == 400 and "5m or 1h" in response.text
+    assert (await site.get(SETTINGS, headers=as_user())).json()["ttls"] == ["5m", "1h"]

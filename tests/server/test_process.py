@@ -12,7 +12,7 @@ import pytest
 
 from symloop.cli import main
 from symloop.messages import json_bytes
-from symloop.server.app import MAX_OTHER_BYTES, MAX_PROMPT_BYTES
+from symloop.server.limits import MAX_OTHER_BYTES, MAX_PROMPT_BYTES
 from symloop.simulator import Call, Fault
 from symloop.store import open_store
 from tests.integrations.processes import is_listening

@@ -7,21 +7,29 @@ import os
 import time
 from abc import ABC, abstractmethod
 from base64 import b64decode
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from symloop.cache import CachePolicy
-from symloop.messages import Media, Message, Text, ToolSpec, json_bytes
+from symloop.messages import Media, Message, Text, ToolResult, ToolSpec, json_bytes
 from symloop.results import Outcome
+from symloop.server import limits
 from symloop.server.client_request import ClientReply, ClientRequest, split_turn
+from symloop.server.output_format import OutputFormat
 from symloop.server.problems import Problem, parse_body
 
 Json = dict[str, Any]
 Content = str | list[Json] | None
 OutputLimit = Annotated[int | None, Field(gt=0)]
 Part = TypeVar("Part")
+
+_MAX_IGNORED_NAMES = 30
+_READ_MESSAGE_FIELDS = {"role", "content", "tool_calls", "tool_call_id"}
+_READ_BLOCK_FIELDS = {"type", "text", "source", "image_url", "file", "id", "name", "input"}
+_READ_BLOCK_FIELDS |= {"tool_use_id", "content", "is_error"}
 
 CUT_SHORT = (Outcome.TRUNCATED, Outcome.MAX_STEPS, Outcome.BUDGET_EXHAUSTED)
 
@@ -62,24 +70,36 @@ class Protocol(ABC, Generic[BodyType]):
     """Reads one request in a provider's format, and writes its response in that format."""
 
     body_type: type[BodyType]
+    platforms: ClassVar[frozenset[str]]
+    """Those whose models understand the further fields of this protocol's tools."""
     ignored_fields: ClassVar[frozenset[str]]
     """Fields that tune the model or the provider's account. The agent's author decides those, so they are ignored."""
     no_op_values: ClassVar[Mapping[str, object]]
     """Fields that cannot be honoured, each with the value that asks for nothing."""
 
     def __init__(self, raw: bytes) -> None:
-        self.body = parse_body(self.body_type, raw)
+        limits.check_json_values(raw)
+        self.body = body = parse_body(self.body_type, raw)
+        limits.check_count(len(body.messages), limits.MAX_MESSAGES, "messages")
+        limits.check_count(len(body.tools or ()), limits.MAX_TOOLS, "tools")
         extra = {name: value for name, value in (self.body.model_extra or {}).items() if value is not None}
-        self.ignored = sorted(extra.keys() & self.ignored_fields)
+        self.ignored = {*(extra.keys() & self.ignored_fields), *_unread_fields(body.messages)}
+        """The fields of the request that do not reach the model."""
         for name, value in extra.items():
             if name not in self.ignored_fields and value != self.no_op_values.get(name):
                 raise Problem(400, f"{name:.100}: This server does not support that field. Leave it out.")
         self.id = os.urandom(12).hex()
         self.created = int(time.time())
 
+    @property
+    def headers(self) -> dict[str, str]:
+        """The headers of a successful response, once the request has been read."""
+        names = [quote(name[:60]) for name in sorted(self.ignored)[:_MAX_IGNORED_NAMES]]
+        return {"x-symloop-ignored": ", ".join(names)} if names else {}
+
     @abstractmethod
-    def read_request(self) -> ClientRequest:
-        """Translate the body, or raise a 400 that names the field at fault."""
+    def read_request(self, platforms: Set[str]) -> ClientRequest:
+        """Translate the body for an agent with models on these platforms, or raise a 400 that names the bad field."""
 
     @abstractmethod
     def response_body(self, reply: ClientReply) -> Json:
@@ -107,8 +127,16 @@ class Protocol(ABC, Generic[BodyType]):
         """What ends a stream that fails after it has begun."""
 
     def _request(
-        self, *, system: Sequence[str], tools: Sequence[ToolSpec], messages: list[Message], limit: int | None
+        self,
+        *,
+        system: Sequence[str],
+        tools: Sequence[ToolSpec],
+        messages: list[Message],
+        limit: int | None,
+        output_format: OutputFormat | None,
     ) -> ClientRequest:
+        blocks = len(system) + sum(len(message.blocks) for message in messages)
+        limits.check_count(blocks, limits.MAX_BLOCKS, "blocks of content")
         history, new_input = split_turn(messages)
         return ClientRequest(
             agent=self.body.model,
@@ -117,8 +145,31 @@ class Protocol(ABC, Generic[BodyType]):
             history=history,
             new_input=new_input,
             max_output_tokens=limit,
+            output_format=output_format,
             cache=self.body.cache,
         )
+
+    def _tool_spec(self, definition: Json, where: str, *, schema_field: str, platforms: Set[str]) -> ToolSpec:
+        """A client's tool. Fields that only this protocol has are kept if every model of the agent understands them."""
+        fields = {name: value for name, value in definition.items() if value is not None and name != "type"}
+        name, description = fields.pop("name"), fields.pop("description", "")
+        schema, strict = fields.pop(schema_field, {}), fields.pop("strict", False)
+        if not (isinstance(description, str) and isinstance(schema, dict) and isinstance(strict, bool)):
+            raise Problem(400, f"{where}: A tool's description must be a string, its schema an object, strict a flag.")
+        ignored = fields.keys() & {"cache_control"} if platforms <= self.platforms else fields.keys()
+        self.ignored |= {f"tools.{field}" for field in ignored}
+        kept = {field: value for field, value in fields.items() if field not in ignored}
+        schema = schema or {"type": "object", "properties": {}}
+        return ToolSpec(name, description, schema, strict=strict, provider_fields=kept)
+
+
+def _unread_fields(messages: Sequence[Json]) -> Iterator[str]:
+    """The fields of messages and of their blocks that have a value, and that a session has no place for."""
+    for message in messages:
+        yield from (f"messages.{name}" for name in message.keys() - _READ_MESSAGE_FIELDS if message[name])
+        for block in content if isinstance(content := message.get("content"), list) else ():
+            if isinstance(block, dict):
+                yield from (f"messages.content.{name}" for name in block.keys() - _READ_BLOCK_FIELDS if block[name])
 
 
 def tool_rules(tools: Sequence[ToolSpec], choice: str, name: str | None, one_at_a_time: bool) -> list[str]:
@@ -156,11 +207,9 @@ def read_media(data: str, media_type: str, where: str) -> Media:
         raise Problem(400, f"{where}: {error}") from None
 
 
-def tool_spec(name: str, description: object, schema: object, where: str) -> ToolSpec:
-    """Check and build the definition of a client's tool."""
-    if not (isinstance(description, str | None) and isinstance(schema, dict | None)):
-        raise Problem(400, f"{where}: A tool's description must be a string, and its schema an object.")
-    return ToolSpec(name, description or "", schema or {"type": "object", "properties": {}})
+def tool_result(call_id: str, content: Iterable[Text | Media], *, is_error: bool = False) -> ToolResult:
+    """A client's tool result, whole. Providers reject an empty one, so that says in words that it is empty."""
+    return ToolResult(call_id, tuple(content) or (Text("(no output)"),), is_error)
 
 
 def unsupported(where: str, expected: str) -> Problem:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Set
+from functools import partial
 from itertools import takewhile
 
-from symloop.messages import Media, Message, Text, ToolCall, ToolResult, ToolSpec
+from symloop.messages import Media, Message, Text, ToolCall, ToolSpec
 from symloop.results import Outcome
 from symloop.server.client_request import ClientReply, ClientRequest
+from symloop.server.output_format import OPENAI_PLATFORMS, OutputFormat
 from symloop.server.problems import Problem
 from symloop.server.protocols import base
 from symloop.server.protocols.base import Json, read_each, read_text, unsupported
@@ -29,12 +32,14 @@ class ChatBody(base.Body):
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     stream_options: Json | None = None
+    response_format: Json | None = None
 
 
 class ChatCompletions(base.Protocol[ChatBody]):
     """One request and its response, in the Chat Completions format."""
 
     body_type = ChatBody
+    platforms = OPENAI_PLATFORMS
     ignored_fields = frozenset(
         {"temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty", "reasoning_effort"}
         | {"verbosity", "prediction", "service_tier", "store", "metadata", "user", "safety_identifier"}
@@ -46,19 +51,22 @@ class ChatCompletions(base.Protocol[ChatBody]):
         "logprobs": False,
         "logit_bias": {},
         "modalities": ["text"],
-        "response_format": {"type": "text"},
     }
 
-    def read_request(self) -> ClientRequest:
+    def read_request(self, platforms: Set[str]) -> ClientRequest:
         body = self.body
-        tools = list(read_each(body.tools, "tools", _tool))
+        tools = list(read_each(body.tools, "tools", partial(self._tool, platforms=platforms)))
         messages = list(read_each(body.messages, "messages", _message))
         # Later system messages stay where they are, as the user's: moving them up would change the prefix.
         opening = len(list(takewhile(lambda message: message["role"] in ("system", "developer"), body.messages)))
         system = [block.text for message in messages[:opening] for block in message.blocks if isinstance(block, Text)]
         system += _tool_rules(tools, body.tool_choice or "auto", body.parallel_tool_calls is False)
         return self._request(
-            system=system, tools=tools, messages=messages[opening:], limit=body.max_completion_tokens or body.max_tokens
+            system=system,
+            tools=tools,
+            messages=messages[opening:],
+            limit=body.max_completion_tokens or body.max_tokens,
+            output_format=_output_format(body.response_format),
         )
 
     def response_body(self, reply: ClientReply) -> Json:
@@ -87,9 +95,7 @@ class ChatCompletions(base.Protocol[ChatBody]):
     def error_body(problem: Problem) -> Json:
         kind = "invalid_request_error" if problem.status < 500 else "server_error"
         kind = "insufficient_quota" if problem.status == 402 else kind
-        return {
-            "error": {"message": str(problem), "type": kind, "param": None, "code": _ERROR_CODES.get(problem.status)}
-        }
+        return {"error": {**problem.fields, "type": kind, "param": None, "code": _ERROR_CODES.get(problem.status)}}
 
     def error_event(self, problem: Problem) -> bytes:
         return base.event(self.error_body(problem))
@@ -101,12 +107,24 @@ class ChatCompletions(base.Protocol[ChatBody]):
         identity = {"id": f"chatcmpl-{self.id}", "object": kind, "created": self.created, "model": self.body.model}
         return identity | {"choices": choices}
 
+    def _tool(self, tool: Json, where: str, *, platforms: Set[str]) -> ToolSpec:
+        match tool:
+            case {"type": "function", "function": {"name": str()} as function, **beside}:
+                self.ignored |= {f"tools.{name}" for name in beside}
+                return self._tool_spec(function, where, schema_field="parameters", platforms=platforms)
+        raise unsupported(where, "a function: tools that the provider defines or runs are refused")
 
-def _tool(tool: Json, where: str) -> ToolSpec:
-    match tool:
-        case {"type": "function", "function": {"name": str(name), **rest}}:
-            return base.tool_spec(name, rest.get("description"), rest.get("parameters"), where)
-    raise unsupported(where, "a function: tools that the provider defines or runs are refused")
+
+def _output_format(wanted: Json | None) -> OutputFormat | None:
+    match wanted:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return OutputFormat(field="response_format", schema=None)
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema), **fields}} if schema:
+            kept = {name: fields[name] for name in ("name", "description", "strict") if fields.get(name) is not None}
+            return OutputFormat(field="response_format", schema=schema, openai_fields=kept)
+    raise unsupported("response_format", "the type text, json_object, or json_schema with a schema")
 
 
 def _tool_rules(tools: list[ToolSpec], choice: str | Json, one_at_a_time: bool) -> list[str]:
@@ -126,7 +144,7 @@ def _message(message: Json, where: str) -> Message:
         case {"role": "user"}:
             return Message("user", tuple(read_each(*content, _content)))
         case {"role": "tool", "tool_call_id": str(call_id)}:
-            return Message("user", (ToolResult(call_id, tuple(read_each(*content, _content))),))
+            return Message("user", (base.tool_result(call_id, read_each(*content, _content)),))
         case {"role": "assistant"}:
             calls = read_each(message.get("tool_calls"), f"{where}.tool_calls", _call)
             return Message("assistant", (*read_each(*content, read_text), *calls))

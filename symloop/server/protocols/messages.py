@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+from functools import partial
 from typing import Any, ClassVar
 
-from symloop.messages import Block, Media, Message, Text, ToolCall, ToolResult, ToolSpec, to_json
+from symloop.messages import Block, Media, Message, Text, ToolCall, ToolSpec, to_json
 from symloop.results import Outcome
 from symloop.server.client_request import ClientReply, ClientRequest
+from symloop.server.output_format import CLAUDE_PLATFORMS, OutputFormat
 from symloop.server.problems import Problem
 from symloop.server.protocols import base
 from symloop.server.protocols.base import Content, Json, read_each, read_text, unsupported
@@ -24,6 +27,7 @@ _ERROR_TYPES = {
     404: "not_found_error",
     409: "conflict_error",
     413: "request_too_large",
+    429: "rate_limit_error",
     503: "overloaded_error",
 }
 
@@ -34,12 +38,15 @@ class MessagesBody(base.Body):
     system: Content = None
     tool_choice: Json | None = None
     output_config: Json | None = None
+    output_format: Json | None = None
+    thread: Json | None = None
 
 
 class Messages(base.Protocol[MessagesBody]):
     """One request and its response, in the Messages format."""
 
     body_type = MessagesBody
+    platforms = CLAUDE_PLATFORMS
     ignored_fields = frozenset(
         {"temperature", "top_p", "top_k", "thinking", "speed", "service_tier", "inference_geo", "metadata"}
         | {"cache_control", "context_management", "diagnostics"}
@@ -47,17 +54,22 @@ class Messages(base.Protocol[MessagesBody]):
     no_op_values: ClassVar[Json] = {"stop_sequences": [], "mcp_servers": []}
     _has_text = False
 
-    def read_request(self) -> ClientRequest:
+    def read_request(self, platforms: Set[str]) -> ClientRequest:
         body = self.body
-        if body.output_config:
-            if body.output_config.get("format"):
-                raise Problem(400, "output_config.format: This is not supported. Ask for the answer as a tool call.")
-            self.ignored.append("output_config")
-        tools = list(read_each(body.tools, "tools", _tool))
+        if body.thread:  # On this code, the SDK's tool runner sends whole histories instead.
+            message = "thread: This server keeps no threads. Send the whole history, or use X-Session-Id."
+            raise Problem(400, message, details={"error_code": "thread_unsupported_request"})
+        config = body.output_config or {}
+        self.ignored |= {f"output_config.{name}" for name in config if name != "format"}
+        tools = list(read_each(body.tools, "tools", partial(self._tool, platforms=platforms)))
         system = [text.text for text in read_each(body.system, "system", read_text)]
         messages = list(read_each(body.messages, "messages", _message))
         return self._request(
-            system=system + _tool_rules(tools, body.tool_choice), tools=tools, messages=messages, limit=body.max_tokens
+            system=system + _tool_rules(tools, body.tool_choice),
+            tools=tools,
+            messages=messages,
+            limit=body.max_tokens,
+            output_format=_output_format(config.get("format") or body.output_format),
         )
 
     def response_body(self, reply: ClientReply) -> Json:
@@ -89,7 +101,7 @@ class Messages(base.Protocol[MessagesBody]):
     @staticmethod
     def error_body(problem: Problem) -> Json:
         kind = _ERROR_TYPES.get(problem.status, "invalid_request_error" if problem.status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": str(problem)}}
+        return {"type": "error", "error": {"type": kind, **problem.fields}}
 
     def error_event(self, problem: Problem) -> bytes:
         return base.event(self.error_body(problem), "error")
@@ -106,12 +118,20 @@ class Messages(base.Protocol[MessagesBody]):
             "usage": _usage(usage),
         }
 
+    def _tool(self, tool: Json, where: str, *, platforms: Set[str]) -> ToolSpec:
+        match tool:
+            case {"name": str(), "input_schema": _} if tool.get("type") in (None, "custom"):
+                return self._tool_spec(tool, where, schema_field="input_schema", platforms=platforms)
+        raise unsupported(where, "a name and an input_schema: tools that the provider defines or runs are refused")
 
-def _tool(tool: Json, where: str) -> ToolSpec:
-    match tool:
-        case {"name": str(name), "input_schema": schema} if tool.get("type") in (None, "custom"):
-            return base.tool_spec(name, tool.get("description"), schema, where)
-    raise unsupported(where, "a name and an input_schema: tools that the provider defines or runs are refused")
+
+def _output_format(wanted: object) -> OutputFormat | None:
+    match wanted:
+        case None:
+            return None
+        case {"type": "json_schema", "schema": dict(schema)} if schema:
+            return OutputFormat(field="output_config.format", schema=schema)
+    raise unsupported("output_config.format", "the type json_schema, with a schema")
 
 
 def _tool_rules(tools: list[ToolSpec], choice: Json | None) -> list[str]:
@@ -147,8 +167,8 @@ def _assistant_block(block: Json, where: str) -> Block | None:
 def _user_block(block: Json, where: str) -> Block:
     match block:
         case {"type": "tool_result", "tool_use_id": str(call_id)}:
-            content = tuple(read_each(block.get("content"), f"{where}.content", _content))
-            return ToolResult(call_id, content, bool(block.get("is_error")))
+            content = read_each(block.get("content"), f"{where}.content", _content)
+            return base.tool_result(call_id, content, is_error=bool(block.get("is_error")))
     return _content(block, where)
 
 

@@ -2,4 +2,5 @@
 
 from symloop.server.routes import budgets, models, operations, preferences, sessions
 
+# A session's id may have slashes in it, so the routes below a session must come before that of the session itself.
 ROUTERS = (models.router, preferences.router, sessions.router, budgets.router, operations.router)

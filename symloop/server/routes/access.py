@@ -1,12 +1,15 @@
-"""The dependencies that let a caller in."""
+"""The dependencies that let a caller in, and read what they sent."""
 
 from __future__ import annotations
 
+import asyncio
 import re
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated
 
 from fastapi import Depends, Request
 
+from symloop.server import limits
 from symloop.server.credentials import User
 from symloop.server.problems import Problem
 from symloop.server.service import Service
@@ -26,7 +29,7 @@ async def as_user(request: Request) -> User:
     token = _bearer(request) or request.headers.get("x-api-key")
     if not token:
         raise Problem(401, "Send a token, as a Bearer or in x-api-key. `symloop token USER` makes one.")
-    return await (await the_service(request)).credentials.user(token)
+    return await (await the_service(request)).authenticate(token)
 
 
 async def as_admin(request: Request) -> None:
@@ -60,3 +63,30 @@ def _bearer(request: Request) -> str:
 TheService = Annotated[Service, Depends(the_service)]
 AsUser = Annotated[User, Depends(as_user)]
 ADMIN_ONLY = [Depends(as_admin)]
+
+
+async def user_body(request: Request, user: AsUser, service: TheService) -> AsyncIterator[bytes]:
+    """The body of a user's request. It counts against the limits on bytes in flight until the response has ended."""
+    with service.in_flight.request(user.id) as count_bytes:
+        yield await _read_body(request, count_bytes)
+
+
+async def _read_body(request: Request, count_bytes: Callable[[int], None]) -> bytes:
+    chunks = []
+    try:
+        async with asyncio.timeout(limits.UPLOAD_TIMEOUT_S):
+            async for chunk in request.stream():
+                count_bytes(len(chunk))
+                chunks.append(chunk)
+    except TimeoutError:
+        raise Problem(408, f"The body did not arrive within {limits.UPLOAD_TIMEOUT_S:g} s.", retry=True) from None
+    return b"".join(chunks)
+
+
+async def session_in_url(session_id: str, id: str | None = None) -> str:
+    """The session that the path names, or else `?id=`, which can also carry an id such as ".." that no path can."""
+    return id or session_id
+
+
+UserBody = Annotated[bytes, Depends(user_body)]
+SessionId = Annotated[str, Depends(session_in_url)]

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import asyncio
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
+from symloop.server.client_request import ClientRequest
 from symloop.server.credentials import User
 from symloop.server.protocols import ChatCompletions, Messages, Protocol
 from symloop.server.responses import EventStream, json_response, while_connected
-from symloop.server.routes.access import AsUser, TheService, as_user, session_header
+from symloop.server.routes.access import AsUser, TheService, UserBody, as_user, session_header
 from symloop.server.service import Service
+
+_READ_IN_A_THREAD_FROM_BYTES = 2**17
+"""Reading a larger body can take long enough to delay other requests."""
 
 router = APIRouter(prefix="/v1")
 
 
 @router.post("/messages")
-async def messages(request: Request, user: AsUser, service: TheService) -> Response:
+async def messages(request: Request, body: UserBody, user: AsUser, service: TheService) -> Response:
     """Run an agent for an Anthropic client."""
-    return await _respond(Messages(await request.body()), request, user, service)
+    return await _respond(Messages, body, request=request, user=user, service=service)
 
 
 @router.post("/chat/completions")
-async def chat_completions(request: Request, user: AsUser, service: TheService) -> Response:
+async def chat_completions(request: Request, body: UserBody, user: AsUser, service: TheService) -> Response:
     """Run an agent for an OpenAI client."""
-    return await _respond(ChatCompletions(await request.body()), request, user, service)
+    return await _respond(ChatCompletions, body, request=request, user=user, service=service)
 
 
 @router.get("/models", dependencies=[Depends(as_user)])
@@ -38,9 +43,17 @@ async def models(service: TheService) -> dict[str, Any]:
     return {"object": "list", "data": data, "has_more": False, "first_id": names[0], "last_id": names[-1]}
 
 
-async def _respond(protocol: Protocol[Any], request: Request, user: User, service: Service) -> Response:
-    start = partial(service.start, protocol.read_request(), user=user, session_id=session_header(request))
-    headers = {"x-symloop-ignored": ", ".join(protocol.ignored)} if protocol.ignored else {}
+async def _respond(
+    kind: type[Protocol[Any]], body: bytes, *, request: Request, user: User, service: Service
+) -> Response:
+    def read() -> tuple[Protocol[Any], ClientRequest]:
+        protocol = kind(body)
+        providers = service.agents.get(protocol.body.model).compiled.providers
+        return protocol, protocol.read_request({provider.model.platform for provider in providers})
+
+    protocol, client_request = read() if len(body) < _READ_IN_A_THREAD_FROM_BYTES else await asyncio.to_thread(read)
+    start = partial(service.start, client_request, user=user, session_id=session_header(request))
     if protocol.body.stream:
-        return EventStream(protocol, lambda on_text: start(on_text=on_text), headers)
-    return json_response(protocol.response_body(await while_connected(start(), request.receive)), headers=headers)
+        return EventStream(protocol, lambda on_text: start(on_text=on_text), protocol.headers)
+    reply = await while_connected(start(), request.receive)
+    return json_response(protocol.response_body(reply), headers=protocol.headers)

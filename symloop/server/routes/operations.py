@@ -34,6 +34,12 @@ async def activity(service: TheService, by: Span = "hour") -> dict[str, Any]:
     return {"by": by, "buckets": await service.activity.series(by)}
 
 
+@router.get("/api/about")
+async def about(service: TheService) -> dict[str, bool]:
+    """What the page must know before anyone signs in."""
+    return {"simulated": service.is_simulated}
+
+
 @router.get("/healthz")
 async def health() -> dict[str, str]:
     """Answer as long as the process runs."""

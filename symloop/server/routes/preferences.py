@@ -10,8 +10,8 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 from symloop.cache import CachePolicy, resolve_policy, strategy_names
 from symloop.preferences import Preferences
 from symloop.server.client_request import describe_policy
-from symloop.server.problems import parse_body
-from symloop.server.routes.access import ADMIN_ONLY, AsUser, TheService
+from symloop.server.problems import Problem, parse_body
+from symloop.server.routes.access import ADMIN_ONLY, AsUser, SessionId, TheService, UserBody
 from symloop.server.service import Service
 from symloop.store import SessionInfo, SessionKey
 
@@ -40,6 +40,7 @@ class SettingsChange(Change):
     user: object = Field(None, exclude=True)
     inherited: object = Field(None, exclude=True)
     strategies: object = Field(None, exclude=True)
+    ttls: object = Field(None, exclude=True)
 
 
 class SessionChange(Change):
@@ -53,21 +54,25 @@ class SessionChange(Change):
         return _SWITCH.get(value, value) if isinstance(value, str) else value
 
 
-async def _fields(shape: type[Change], request: Request) -> Json:
-    return parse_body(shape, await request.body()).model_dump(exclude_unset=True)
+def _fields(shape: type[Change], body: bytes, service: Service) -> Json:
+    change, ttls = parse_body(shape, body), service.ttls
+    if change.ttl is not None and change.ttl not in ttls:
+        way_out = f"Use {' or '.join(ttls)}" if ttls else "Leave it unset"
+        raise Problem(400, f"ttl: No model of this server keeps a cache entry for {change.ttl!r:.40}. {way_out}.")
+    return change.model_dump(exclude_unset=True)
 
 
 @router.get("/settings/prompt-caching", dependencies=ADMIN_ONLY)
 async def global_preference(service: TheService) -> Json:
     """The preference that applies where no user or session has one."""
     own = await Preferences(service.store).get()
-    return {"enabled": not own.turns_off, "strategy": own.strategy, "ttl": own.ttl, "strategies": _strategies()}
+    return {"enabled": not own.turns_off, "strategy": own.strategy, "ttl": own.ttl, **_offered(service)}
 
 
 @router.put("/settings/prompt-caching", dependencies=ADMIN_ONLY)
 async def set_global_preference(request: Request, service: TheService) -> Json:
     """Change the global preference."""
-    await Preferences(service.store).update(await _fields(SettingsChange, request))
+    await Preferences(service.store).update(_fields(SettingsChange, await request.body(), service))
     return await global_preference(service)
 
 
@@ -82,30 +87,30 @@ async def user_settings(user: AsUser, service: TheService) -> Json:
         "prompt_caching_strategy": own.strategy,
         "prompt_caching_ttl": own.ttl,
         "inherited": _decision(store=await preferences.get()),
-        "strategies": _strategies(),
+        **_offered(service),
     }
 
 
 @router.put("/user/settings")
-async def set_user_settings(user: AsUser, request: Request, service: TheService) -> Json:
+async def set_user_settings(user: AsUser, body: UserBody, service: TheService) -> Json:
     """Change the user's preference."""
-    await Preferences(service.store).update(await _fields(SettingsChange, request), user=user.id)
+    await Preferences(service.store).update(_fields(SettingsChange, body, service), user=user.id)
     return await user_settings(user, service)
 
 
-@router.get("/sessions/{session_id}/prompt-caching", response_model=None)
-async def session_preference(session_id: str, user: AsUser, service: TheService) -> Json | Response:
+@router.get("/sessions/{session_id:path}/prompt-caching", response_model=None)
+async def session_preference(session_id: SessionId, user: AsUser, service: TheService) -> Json | Response:
     """Whether a session is cached, and which level decided that."""
     info = await service.store.session_info(SessionKey(user.id, session_id))
     return await _describe(service, info) if info else Response(status_code=204)
 
 
-@router.put("/sessions/{session_id}/prompt-caching", response_model=None)
+@router.put("/sessions/{session_id:path}/prompt-caching", response_model=None)
 async def set_session_preference(
-    session_id: str, user: AsUser, request: Request, service: TheService
+    session_id: SessionId, user: AsUser, body: UserBody, service: TheService
 ) -> Json | Response:
     """Change a session's preference."""
-    fields = await _fields(SessionChange, request)
+    fields = _fields(SessionChange, body, service)
     if await service.store.session_info(SessionKey(user.id, session_id)):
         await Preferences(service.store).update(fields, user=user.id, session=session_id)
     return await session_preference(session_id, user, service)
@@ -139,5 +144,5 @@ def _override(level: CachePolicy) -> bool | None:
     return False if level.turns_off else level.enabled
 
 
-def _strategies() -> list[str]:
-    return [name for name in strategy_names() if name != "off"]
+def _offered(service: Service) -> Json:
+    return {"strategies": [name for name in strategy_names() if name != "off"], "ttls": service.ttls}

@@ -14,7 +14,7 @@ from symloop.server.history import split_exchanges
 from symloop.server.problems import Problem, parse_body
 from symloop.server.protocols.base import CacheOverride
 from symloop.server.responses import while_connected
-from symloop.server.routes.access import AsUser, TheService
+from symloop.server.routes.access import AsUser, SessionId, TheService, UserBody
 from symloop.session import Step
 from symloop.session.history import transcript
 from symloop.store import SessionInfo, SessionKey, Store
@@ -44,8 +44,8 @@ async def list_sessions(
     return {"sessions": [_summary(info) for info in found[:limit]], "has_more": len(found) > limit}
 
 
-@router.get("/{session_id}")
-async def read_session(session_id: str, user: AsUser, service: TheService) -> Json:
+@router.get("/{session_id:path}")
+async def read_session(session_id: SessionId, user: AsUser, service: TheService) -> Json:
     """A session's messages, model calls and waiting approvals."""
     info = await _find(service.store, user.id, session_id)
     session = await Sessions(service.store).get(session_id, user=user.id)
@@ -61,18 +61,18 @@ async def read_session(session_id: str, user: AsUser, service: TheService) -> Js
     }
 
 
-@router.delete("/{session_id}")
-async def delete_session(session_id: str, user: AsUser, service: TheService) -> Response:
+@router.delete("/{session_id:path}")
+async def delete_session(session_id: SessionId, user: AsUser, service: TheService) -> Response:
     """Delete a session. What it cost stays in the ledger."""
     await service.sessions.release(SessionKey(user.id, session_id))
     await Sessions(service.store).delete(session_id, user=user.id)
     return Response(status_code=204)
 
 
-@router.post("/{session_id}/approvals")
-async def decide(session_id: str, request: Request, user: AsUser, service: TheService) -> Json:
+@router.post("/{session_id:path}/approvals")
+async def decide(session_id: SessionId, request: Request, raw: UserBody, user: AsUser, service: TheService) -> Json:
     """Answer waiting approvals, and continue the run."""
-    body = parse_body(Decisions, await request.body())
+    body = parse_body(Decisions, raw)
     info = await _find(service.store, user.id, session_id)
     system = (body.system,) if isinstance(body.system, str) else tuple(body.system)
     client_request = ClientRequest(agent=info.agent, system=system, cache=body.cache, approvals=body.decisions)
