@@ -36,6 +36,10 @@ class Usage:
     """The charge in USD, from a provider that states it."""
     parts: tuple[tuple[str | None, Usage], ...] = ()
     """The model calls behind one request, each with its model when that is another."""
+    unreported_tools: tuple[str, ...] = ()
+    """The provider's own tools that ran at a charge that is not known, and so is not in the cost."""
+    provider_tool_calls: int = 0
+    """How many of its own tools the provider ran. It reads the prompt again after each, and counts every reading."""
 
     @property
     def uncached_tokens(self) -> int:
@@ -59,6 +63,8 @@ class Usage:
             cache_write_tokens=_add_known(self.cache_write_tokens, other.cache_write_tokens),
             cache_write_by_ttl=by_ttl,
             web_searches=self.web_searches + other.web_searches,
+            unreported_tools=tuple(dict.fromkeys(self.unreported_tools + other.unreported_tools)),
+            provider_tool_calls=self.provider_tool_calls + other.provider_tool_calls,
         )
 
     def with_writes_at(self, ttl: str) -> Usage:
@@ -110,12 +116,18 @@ class Usage:
         return _from_openai(_fields(raw, "usage"), "prompt_tokens", "completion_tokens")
 
     @classmethod
-    def from_responses(cls, raw: object) -> Usage:
-        """Parse the `usage` of the Responses API."""
+    def from_responses(cls, raw: object, tool_usage: object = None) -> Usage:
+        """Parse the `usage` of the Responses API, and the `tool_usage` that comes beside it when hosted tools ran."""
         usage = _from_openai(_fields(raw, "usage"), "input_tokens", "output_tokens")
         cached = (usage.cache_read_tokens or 0) + (usage.cache_write_tokens or 0)
         _within(cached, "cache reads plus writes", usage.input_tokens, "the prompt")
-        return usage
+        if not tool_usage:
+            return usage
+        tools = _fields(tool_usage, "tool_usage")
+        # Pictures are drawn by another model, which the reply does not name.
+        has_drawn = bool(_count(_section(tools, "image_gen"), "total_tokens"))
+        searches = _count(_section(tools, "web_search"), "num_requests") or 0
+        return replace(usage, web_searches=searches, unreported_tools=("image_generation",) if has_drawn else ())
 
 
 def _from_openai(fields: Raw, input_key: str, output_key: str) -> Usage:

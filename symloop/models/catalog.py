@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from symloop.errors import ConfigError
-from symloop.models.known import rules_for
+from symloop.models.known import on_bedrock_mantle, rules_for
 from symloop.models.prices import Prices
 from symloop.models.published import published, seller_at
 from symloop.models.rules import Rules
@@ -53,11 +53,15 @@ class Model:
 
 
 @lru_cache(maxsize=256)
-def find_model(name: str, base_url: str | None = None, prices: Prices | None = None) -> Model:
-    """The model called `platform:id`, as sold at `base_url`. An unknown one gets cautious rules and no prices."""
+def find_model(name: str, base_url: str | None = None, prices: Prices | None = None, *, mantle: bool = False) -> Model:
+    """The model called `platform:id`, as sold at `base_url`. An unknown one gets cautious rules and no prices.
+
+    `mantle` says that Bedrock is reached through its Mantle endpoint.
+    """
     platform, model_id = _split(name)
     own_prices, own_rules = _registered.get(name, (None, {}))
     rules = rules_for(platform, model_id, seller_at(base_url))
+    rules = on_bedrock_mantle(rules) if mantle else rules
     listed_prices, context_window = published(platform, model_id, rules, base_url)
     rules = replace(rules, **{"context_window": rules.context_window or context_window, **own_rules})
     prices = prices or own_prices or listed_prices

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from typing import Any
 
-from symloop.models.rules import CLAUDE, GPT, GPT_WITH_BREAKPOINTS, Quirk, Rules
+from symloop.models.rules import CLAUDE, GPT, GPT_WITH_BREAKPOINTS, QWEN_WITH_MARKERS, Quirk, Rules
 
 
 def _claude(min_tokens: int, context_window: int = 1_000_000, max_output_tokens: int = 128_000) -> Rules:
@@ -43,12 +44,36 @@ _BY_MODEL = (
     (r"(^|[/:])o[134]\b", _gpt(200_000, 100_000)),
     (r"gpt-(\d|chat)", GPT),
 )
+# The patterns below are searched for in "platform:id".
+_CLAUDE_5_5_ON = r"claude-((opus|sonnet)-(5[-.][5-9]\b|[6-9])|(fable|mythos)-(5[-.][1-9]\b|[6-9]))"
+_CLAUDE_4_7_ON = r"claude-[a-z]+-(4[-.][7-9]\b|[5-9])"
+_CLAUDE_TAKES_SYSTEM_MESSAGES = rf"claude-(opus-(4[-.]8|[5-9])|haiku-(5[-.][5-9]|[6-9])|fable|mythos)|{_CLAUDE_5_5_ON}"
+_ON_MESSAGES = r"^(anthropic|bedrock|vertex):.*"
 _QUIRKS: tuple[tuple[str, Quirk], ...] = (
     (r"^openai-chat:gpt-(5\.[456]|6)(-|$)", "no_effort_with_tools"),
-    (r"^openai-chat:gpt-(5\.6|6)(-(?!astra)|$)", "effort_none_with_tools"),  # gpt-6-astra refuses `none`.
+    (r"^openai-chat:gpt-(5\.6|6)(-(?!astra)|$)", "effort_none_with_tools"),
+    (r"^openai-chat:gpt-(6\.[1-9]|6-astra|[7-9])", "no_tools"),
+    (r"^openai(-chat)?:gpt-(6\.[1-9]-sol|6(\.\d)?-astra)", "no_effort_none"),
     (r"^openai-chat:deepseek-", "echo_reasoning"),
     (r"^openai-chat:(models/|google/)?gemini-", "echo_signature"),
+    (r"^openai-chat:.*([Mm]i[sx]|[Mm]inis|[Mm]agis|[Cc]odes|[Dd]evs|[Pp]ix)tral", "nine_character_ids"),
+    (r"^(openai-chat:(?!.*(gpt-\d|claude|gemini-|deepseek-)|o\d)|openrouter:mistralai/)", "alternating_roles"),
+    (r"^(?!.*(gpt-\d|claude))", "think_tags"),
     (rf"^bedrock:.*claude-(3|\w+-4([-.][0-6])?{_END})", "old_bedrock_version"),
+    (rf"{_ON_MESSAGES}claude", "no_sampling_options"),
+    (rf"{_ON_MESSAGES}{_CLAUDE_4_7_ON}", "no_thinking_budget"),
+    (rf"{_ON_MESSAGES}({_CLAUDE_5_5_ON}|claude-(fable|mythos))", "no_thinking_off"),
+    (rf"{_ON_MESSAGES}{_CLAUDE_5_5_ON}", "no_forced_tools"),
+)
+_FEATURES: tuple[tuple[str, dict[str, Any]], ...] = (
+    (rf"{_ON_MESSAGES}claude-[a-z]+-(4[-.][5-9]\b|[5-9])", {"strict_tools": "closed_objects", "tool_search": True}),
+    (rf"{_ON_MESSAGES}({_CLAUDE_TAKES_SYSTEM_MESSAGES})", {"appends_instructions": True, "appends_tools": True}),
+    (r"^openai:gpt-(5\.([4-9]|\d\d)(?!-nano|-chat)|[6-9])", {"tool_search": True}),
+    (r"^openai(-chat)?:gpt-[5-9]", {"appends_instructions": True}),
+    (r"^openai:gpt-[6-9]", {"appends_tools": True}),
+    (r"^openrouter:|gpt-(3|4(-|$)|4o-2024-05)", {"strict_tools": "unsupported"}),
+    (r"^bedrock:.*claude-opus-4-7", {"min_tokens": 4096}),
+    (r"-spark", {"top_output_tokens_per_s": Rules().top_output_tokens_per_s}),
 )
 # xAI's output limit counts only visible text, and nothing limits the rest. This is its default for a whole reply.
 _GROK_REASONING_TOKENS = 128_000
@@ -56,16 +81,33 @@ _GROK_REASONING_TOKENS = 128_000
 
 def rules_for(platform: str, model_id: str, seller: str) -> Rules:
     """The model's rules on this platform. `seller` is whose price list applies at the endpoint, if anyone's."""
+    name = f"{platform}:{model_id}"
     rules = next((rules for pattern, rules in _BY_MODEL if re.search(pattern, model_id)), Rules())
-    quirks = {quirk for pattern, quirk in _QUIRKS if re.search(pattern, f"{platform}:{model_id}")}
-    if seller in ("openai", "azure"):  # An Azure deployment can have any name.
-        quirks.add("openai_fields")
+    if re.match(r"openrouter:qwen/qwen[\d.]*-(coder-)?(plus|max|flash)", name):
+        rules = QWEN_WITH_MARKERS
     if seller in ("x-ai", "openrouter") and re.search(r"grok-(?!.*non-reasoning)", model_id):
         rules = replace(rules, extra_output_tokens=_GROK_REASONING_TOKENS)
-    return _on_platform(replace(rules, quirks=rules.quirks | quirks), platform)
+    quirks = {quirk for pattern, quirk in _QUIRKS if re.search(pattern, name)}
+    if seller in ("openai", "azure"):  # An Azure deployment can have any name.
+        quirks.discard("alternating_roles")
+        quirks.add("openai_fields")
+    if "old_bedrock_version" in quirks:
+        quirks.remove("no_sampling_options")
+    rules = _on_platform(rules, platform, is_openai="openai_fields" in rules.quirks | quirks)
+    rules = replace(rules, quirks=rules.quirks | quirks)
+    for pattern, features in _FEATURES:
+        if re.search(pattern, name):
+            rules = replace(rules, **features)
+    return rules
 
 
-def _on_platform(rules: Rules, platform: str) -> Rules:
+def on_bedrock_mantle(rules: Rules) -> Rules:
+    """Bedrock's newer endpoint takes the Claude API's own requests, but has no strict tools."""
+    quirks = frozenset[Quirk]({*rules.quirks, "no_sampling_options"}) - {"old_bedrock_version"}
+    return replace(rules, automatic=True, strict_tools="unsupported", quirks=quirks)
+
+
+def _on_platform(rules: Rules, platform: str, *, is_openai: bool) -> Rules:
     is_claude = rules.ttls == CLAUDE.ttls
     if platform in ("anthropic", "bedrock", "vertex") and not is_claude:  # An ARN or an alias can hide the name.
         rules = _caching_like(CLAUDE, rules)
@@ -84,13 +126,13 @@ def _on_platform(rules: Rules, platform: str) -> Rules:
             return replace(rules, markable=markable, merges_tool_runs=False, prewarm=False, dearest_host=1.25)
         case "openrouter":
             # Hosts of open weights differ widely in price.
-            dearest_host = 1.25 if "openai_fields" in rules.quirks else 2
-            return replace(rules, ttls=rules.ttls[:1], prewarm=False, dearest_host=dearest_host)
+            dearest_host = 1.25 if is_openai else 2
+            return replace(rules, prewarm=False, dearest_host=dearest_host)
         case _:
             return rules
 
 
 def _caching_like(protocol: Rules, model: Rules) -> Rules:
-    """A model behind another maker's protocol keeps only its sizes."""
+    """A model behind another maker's protocol keeps only its sizes and its speed."""
     sizes = ("context_window", "max_output_tokens", "extra_output_tokens", "overhead_tokens", "image_tokens")
-    return replace(protocol, **{name: getattr(model, name) for name in sizes})
+    return replace(protocol, **{name: getattr(model, name) for name in (*sizes, "top_output_tokens_per_s")})

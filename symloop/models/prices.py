@@ -69,15 +69,20 @@ class Prices:
         output: Dollars,
         cache_read: Dollars | None = None,
         cache_write: Mapping[str, Dollars] | None = None,
+        web_search: Dollars = 0,
     ) -> Prices:
-        """Prices as providers publish them, in USD per million tokens. `cache_write` is by TTL, shortest first."""
+        """Prices as providers publish them, in USD per million tokens.
+
+        `cache_write` is by TTL, shortest first. `web_search` is the price of one search that the provider runs.
+        """
 
         def rate(usd: Dollars, name: str) -> int:
             return pico_per_token(parse_usd(usd, name))
 
         write = {ttl: rate(usd, "cache_write") for ttl, usd in (cache_write or {}).items()}
         read = input if cache_read is None else cache_read
-        return cls(Rates(rate(input, "input"), rate(output, "output"), rate(read, "cache_read"), write))
+        rates = Rates(rate(input, "input"), rate(output, "output"), rate(read, "cache_read"), write)
+        return cls(rates, web_search=to_pico(parse_usd(web_search, "web_search")))
 
     def rates(self, prompt_tokens: int, surcharges: Iterable[str] = ()) -> Rates:
         """The rates for a prompt of this size, with these surcharges applied."""

@@ -34,6 +34,10 @@ def published(platform: str, model_id: str, rules: Rules, base_url: str | None) 
     if platform == "openrouter" and model_id.endswith(":free"):
         return Prices(Rates(0, 0, 0)), getattr(_listing(platform, model_id, ""), "context_window", None)
     info = _listing(platform, model_id, seller_at(base_url))
+    is_regional = bool(re.match(_REGIONAL, base_url or ""))
+    if info is None and platform == "bedrock" and model_id.startswith("anthropic."):
+        # Mantle's ids have no version, and not all are listed. Its endpoints are regional.
+        info, is_regional = _listing("anthropic", model_id.removeprefix("anthropic."), ""), True
     if info is None:
         return None, None
     now = datetime.now(UTC)
@@ -50,7 +54,7 @@ def published(platform: str, model_id: str, rules: Rules, base_url: str | None) 
         to_pico(listed.web_searches_kcount or Decimal(0)) // 1000,
         _SURCHARGES.get(platform, {}) | _variants(info, moment),
     )
-    if re.match(_REGIONAL, base_url or ""):
+    if is_regional:
         prices = prices.map(lambda rates: rates.times(_REGIONAL_FACTOR))
     return prices, info.context_window
 

@@ -5,6 +5,7 @@ To add a protocol, subclass `Provider`, which sends requests, and `Wire`, which 
 
 from symloop.providers.anthropic import Anthropic
 from symloop.providers.base import Account, Progress, Provider, WireRequest, Wrapper
+from symloop.providers.failures import error_from_response
 from symloop.providers.openai import OpenAI, OpenAIChat
 from symloop.providers.openrouter import OpenRouter
 from symloop.providers.prefixes import provider_for
@@ -24,5 +25,6 @@ __all__ = [
     "Wire",
     "WireRequest",
     "Wrapper",
+    "error_from_response",
     "provider_for",
 ]

@@ -1,14 +1,18 @@
-"""The SDK clients that we make ourselves, and how long they live."""
+"""SDK clients and their sockets, each of which belongs to the event loop that opened it."""
 
 from __future__ import annotations
 
 import asyncio
 import functools
+import re
 import socket
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
+from symloop.errors import ConfigError
 from symloop.providers.base import Account
+from symloop.providers.failures import not_sent
 
 _MAX_CONNECTIONS = 1000
 # A connection that the server closes just as we use it leaves an uncertain charge, so we close idle ones first.
@@ -55,6 +59,56 @@ class ClientPool(Account):
 def shared_pool(*identity: object) -> ClientPool:
     """The one pool for an endpoint and key, so that every agent that uses them shares its connections."""
     return ClientPool()
+
+
+class UsersClient(Account):
+    """Follows which event loop a user's own client has connections in.
+
+    The client would reuse them in the next `asyncio.run`, where a request is sent but its reply cannot be read. So we
+    close them as their loop ends, and the client opens new ones. Where that cannot be done, we refuse before sending.
+    """
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._streams: WeakSet[Any] = WeakSet()
+        self._closer: AsyncGenerator[None] | None = None
+
+    def check(self, client: Any) -> None:
+        """Raise `ConfigError` if the client cannot be used in the running loop."""
+        if client.is_closed():
+            raise ConfigError("The provider's client has been closed. Keep it open for as long as the agent runs.")
+        if self._loop not in (None, asyncio.get_running_loop()):
+            raise ConfigError(
+                "The provider's client has connections in another event loop, and cannot be used in this one. Make a "
+                "client for each event loop, or give base_url= and api_key= instead of a client."
+            )
+
+    async def note_connection(self, response: Any) -> None:
+        """Remember the connection that this HTTP response came over."""
+        if "http_version" not in response.extensions:  # An in-process transport has none.
+            return
+        stream = response.extensions.get("network_stream")  # aiohttp gives none, and is tied to its loop for good.
+        if stream is not None:
+            self._streams.add(stream)
+        if self._loop is None:
+            self._loop = asyncio.get_running_loop()
+            if stream is not None:
+                self._closer = await when_loop_ends(self._close_streams)
+
+    async def _close_streams(self) -> None:
+        for stream in list(self._streams):
+            await stream.aclose()
+        self._loop, self._streams = None, WeakSet()
+
+
+def strip_keys(client: Any) -> None:
+    """Drop white space around the client's key, as a file or a shell leaves it. No HTTP library would send that."""
+    for name in ("api_key", "auth_token"):
+        key = getattr(client, name, None)
+        if isinstance(key, str) and not re.fullmatch(r"[!-~]*", key):
+            if not re.fullmatch(r"[ -~]*", key.strip()):
+                raise not_sent("The API key has a line break or a character that is not ASCII in it. Copy it again.")
+            setattr(client, name, key.strip())
 
 
 async def when_loop_ends(clean_up: Callable[[], Awaitable[None]]) -> AsyncGenerator[None]:

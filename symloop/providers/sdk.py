@@ -19,11 +19,11 @@ from weakref import WeakKeyDictionary
 
 from symloop.errors import ConfigError, ProviderError, SymloopError
 from symloop.messages import Reply, json_bytes
-from symloop.models import Prices, find_model, ttl_seconds
+from symloop.models import Model, Prices, find_model, ttl_seconds
 from symloop.models.catalog import checked_prices
-from symloop.providers.base import Account, Progress, Provider, WireRequest
-from symloop.providers.connections import http_client, shared_pool
-from symloop.providers.failures import classify
+from symloop.providers.base import Progress, Provider, WireRequest
+from symloop.providers.connections import UsersClient, http_client, shared_pool, strip_keys
+from symloop.providers.failures import error_from_exception, failed_before_sending, not_prepared
 from symloop.providers.wire import RequestHead, Wire
 
 NO_CONVERSE = (
@@ -51,7 +51,7 @@ class Assembler(Protocol):
         """None unless the stream's final event arrived."""
 
 
-_accounts: WeakKeyDictionary[object, Account] = WeakKeyDictionary()
+_users_clients: WeakKeyDictionary[object, UsersClient] = WeakKeyDictionary()
 
 
 class SdkProvider(Provider):
@@ -85,6 +85,7 @@ class SdkProvider(Provider):
         prices: Prices | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
+        api_key = api_key.strip() if isinstance(api_key, str) else api_key
         self._check(client, base_url, api_key)
         self._own_client, self._base_url, self._api_key = client, base_url, api_key
         self._edits_body = any(map(self.client_is, self.body_editing_clients))
@@ -94,13 +95,13 @@ class SdkProvider(Provider):
                 "The base URL has a user name or a query, which the SDK cannot use. Pass a client of your own, "
                 "with default_headers or default_query."
             )
-        self.model = find_model(f"{self.platform_name()}:{model}", self.url, checked_prices(prices))
+        self.model = self.find_model(model, checked_prices(prices))
         self.options = dict(options or {})
         environment = sorted(
             (name, os.environ[name]) for name in os.environ if name.startswith(self.environment_prefix)
         )
         self._pool = shared_pool(self.environment_prefix, base_url, api_key, *environment)
-        self.account = self._pool if client is None else _accounts.setdefault(client, Account())
+        self.account = self._pool if client is None else _users_clients.setdefault(client, UsersClient())
 
     def _check(self, client: object, base_url: object, api_key: object) -> None:
         packages = {kind.__module__.partition(".")[0] for kind in type(client).__mro__}
@@ -138,9 +139,9 @@ class SdkProvider(Provider):
         """Whether the user's client is an instance of this class of the SDK."""
         return self._own_client is not None and isinstance(self._own_client, getattr(self.sdk, class_name))
 
-    def platform_name(self) -> str:
-        """The platform whose rules and prices apply, which can depend on the client."""
-        return self.platform
+    def find_model(self, model_id: str, prices: Prices | None) -> Model:
+        """The model with the rules and prices that apply at this endpoint."""
+        return find_model(f"{self.platform}:{model_id}", self.url, prices)
 
     def client_settings(self) -> dict[str, Any]:
         """The SDK reads its own variables. The credentials in them are for the address in them, and no other."""
@@ -164,7 +165,7 @@ class SdkProvider(Provider):
         return ProviderError(message, kind="authentication_error", status=401, maybe_billed=False)
 
     def _variable(self, name: str) -> str | None:
-        return os.environ.get(self.environment_prefix + name) or None
+        return os.environ.get(self.environment_prefix + name, "").strip() or None
 
     @functools.cached_property
     def sdk(self) -> Any:
@@ -180,8 +181,11 @@ class SdkProvider(Provider):
         return self.make_wire(replace(head, options={**head.options, **self.options}))
 
     async def prepare(self) -> None:
-        if self._own_client is None:
+        if isinstance(self.account, UsersClient):
+            self.account.check(self._own_client)
+        else:
             await self._pool.open(self.make_client)
+        strip_keys(self.client)
 
     def make_client(self) -> Any:
         """A new SDK client, for a provider that was given none."""
@@ -195,7 +199,7 @@ class SdkProvider(Provider):
         except SymloopError:
             raise
         except Exception as error:
-            raise classify(error, self.sdk) from error
+            raise error_from_exception(error, self.sdk, request.body) from error
         if reply.usage and (ttl := max(request.ttls, key=ttl_seconds, default=None)) in _LONG_TTLS:
             # A reply may leave out the TTL of its writes. Taking the dearest keeps the settlement from being short.
             return replace(reply, usage=reply.usage.with_writes_at(ttl))
@@ -237,9 +241,20 @@ class SdkProvider(Provider):
         arguments |= {"body": json.loads(request.body)} if self._edits_body else {"content": request.body}
         token = _is_posting.set(True)
         try:
-            if self._own_client is not None:
-                return await self._own_client.post(path, options=options, **arguments)
-            return await self._post_with_limits(path, options, arguments)
+            if not isinstance(self.account, UsersClient):
+                return await self._post_with_limits(path, options, arguments)
+            answer = await self._own_client.post(path, options=options, **arguments)
+            await self.account.note_connection(answer.response if arguments.get("stream") else answer)
+            return answer
+        except self.sdk.APIError as error:
+            if isinstance(self.account, UsersClient) and isinstance(error, self.sdk.APIStatusError):
+                await self.account.note_connection(error.response)
+            raise
+        except Exception as error:
+            # An SDK's middleware can also fail after the reply has come.
+            if failed_before_sending(error) and not getattr(self.client, "middleware", None):
+                raise not_prepared(error) from error
+            raise
         finally:
             _is_posting.reset(token)
 

@@ -42,7 +42,7 @@ def test_a_write_price_applies_to_a_cache_that_takes_no_markers():
         ("openai:gpt-5.5", ()),
         ("openai:gpt-5.6-luna", ("30m", "12h")),
         ("openai-chat:gpt-6.3-astra", ("30m",)),
-        ("openrouter:openai/gpt-6.2-sol", ("30m",)),
+        ("openrouter:openai/gpt-6.2-sol", ("30m", "12h")),
         ("openrouter:anthropic/claude-sonnet-5.6", ("5m", "1h")),
         ("anthropic:gpt-6.2-sol", ("5m", "1h")),
     ],

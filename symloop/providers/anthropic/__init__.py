@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from symloop.messages import Reply
+from symloop.models import Model, Prices, find_model
 from symloop.providers.anthropic.replies import MessageAssembler, read_message
 from symloop.providers.anthropic.requests import MessagesWire
 from symloop.providers.base import Progress, WireRequest
@@ -35,8 +36,10 @@ class Anthropic(SdkProvider):
     body_editing_clients = tuple(_PLATFORM_BY_CLIENT)
     stream_idle_s = 300
 
-    def platform_name(self) -> str:
-        return next((cloud for name, cloud in _PLATFORM_BY_CLIENT.items() if self.client_is(name)), self.platform)
+    def find_model(self, model_id: str, prices: Prices | None) -> Model:
+        platform = next((cloud for name, cloud in _PLATFORM_BY_CLIENT.items() if self.client_is(name)), self.platform)
+        is_mantle = self.client_is("AsyncAnthropicBedrockMantle")
+        return find_model(f"{platform}:{model_id}", self.url, prices, mantle=is_mantle)
 
     async def prepare(self) -> None:
         await super().prepare()

@@ -8,7 +8,7 @@ from typing import Any
 
 from symloop.messages import Block, Message, Opaque, Reply, Stop, Text, Thinking, ToolCall, clean, to_json
 from symloop.providers.base import Progress
-from symloop.providers.failures import reported_after_200
+from symloop.providers.failures import error_in_reply
 from symloop.usage import Usage
 
 _STOPS = {
@@ -28,7 +28,7 @@ _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 def read_message(response: dict[str, Any], platform: str) -> Reply:
     """The reply in a whole response of the Messages API."""
     if response.get("type") == "error":
-        raise reported_after_200(response, to_json(response))
+        raise error_in_reply(response)
     usage = Usage.from_anthropic(response["usage"]) if response.get("usage") else None
     stop = _STOPS.get(response["stop_reason"], Stop.UNKNOWN)
     blocks = tuple(map(_block, response["content"]))

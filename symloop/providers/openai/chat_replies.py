@@ -8,7 +8,7 @@ from typing import Any
 
 from symloop.messages import Block, Reply, Stop, Text, Thinking, clean, to_json
 from symloop.providers.base import Progress, WireRequest
-from symloop.providers.failures import reported_after_200
+from symloop.providers.failures import error_in_reply
 from symloop.providers.openai.replies import reply_of, tool_call
 from symloop.usage import Usage
 
@@ -30,10 +30,10 @@ _DETAIL_TEXTS = ("text", "summary")
 def read_completion(response: dict[str, Any], platform: str, request: WireRequest) -> Reply:
     """The reply in a whole response of Chat Completions."""
     if response.get("error"):
-        raise reported_after_200(response, to_json(response["error"]))
+        raise error_in_reply(response["error"], request.body)
     choice = response["choices"][0]
     if choice.get("error") or choice.get("finish_reason") == "error":
-        raise reported_after_200(choice, to_json(choice.get("error") or "The provider failed in mid-reply."))
+        raise error_in_reply(choice.get("error") or "The provider failed in mid-reply.", request.body)
     message = choice["message"]
     stop = _NATIVE_STOPS.get(choice.get("native_finish_reason")) or _STOPS.get(choice["finish_reason"], Stop.UNKNOWN)
     stop = Stop.REFUSED if message.get("refusal") else stop

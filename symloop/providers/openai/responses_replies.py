@@ -6,7 +6,7 @@ from typing import Any
 
 from symloop.messages import Block, Opaque, Reply, Stop, Text, Thinking, clean, to_json
 from symloop.providers.base import Progress, WireRequest
-from symloop.providers.failures import reported_after_200
+from symloop.providers.failures import error_in_reply
 from symloop.providers.openai.replies import reply_of, tool_call
 from symloop.usage import Usage
 
@@ -20,7 +20,7 @@ _INCOMPLETE = {
 def read_response(response: dict[str, Any], platform: str, request: WireRequest) -> Reply:
     """The reply in a whole response of the Responses API."""
     if response.get("error") or response.get("status") == "failed":
-        raise reported_after_200(response, to_json(response.get("error") or "The response failed."))
+        raise error_in_reply(response.get("error") or "The response failed.", request.body)
     items = response["output"]
     return reply_of(response, map(_block, items), _stop(response, items), Usage.from_responses, platform, request)
 
@@ -71,7 +71,7 @@ class ResponseAssembler:
             case "response.completed" | "response.incomplete" | "response.failed" as kind:
                 self._response = {"status": kind.removeprefix("response."), **event["response"]}
             case "error":
-                raise reported_after_200(event, to_json(event))
+                raise error_in_reply(event)
 
     def response(self) -> dict[str, Any] | None:
         # The last event can leave the items out, and one that was cut off may never have been done.
