@@ -6,14 +6,16 @@ To add a protocol, subclass `Provider`, which sends requests, and `Wire`, which 
 from symloop.providers.anthropic import Anthropic
 from symloop.providers.base import Account, Progress, Provider, WireRequest, Wrapper
 from symloop.providers.failures import error_from_response
+from symloop.providers.head import HeadChange, RequestHead
 from symloop.providers.openai import OpenAI, OpenAIChat
 from symloop.providers.openrouter import OpenRouter
 from symloop.providers.prefixes import provider_for
-from symloop.providers.wire import Piece, RequestHead, RequestTail, Wire
+from symloop.providers.wire import Piece, RequestTail, Wire
 
 __all__ = [
     "Account",
     "Anthropic",
+    "HeadChange",
     "OpenAI",
     "OpenAIChat",
     "OpenRouter",

@@ -17,7 +17,7 @@ Chunk = bytes | memoryview
 class WireRequest(NamedTuple):
     """A request that is ready to send, with the facts that reading its reply needs."""
 
-    chunks: Sequence[Chunk]
+    chunks: Sequence[Chunk] | bytes
     headers: Mapping[str, str]
     streamed: bool
     ttls: Collection[str] = ()
@@ -27,7 +27,7 @@ class WireRequest(NamedTuple):
 
     @property
     def body(self) -> bytes:
-        return b"".join(self.chunks)
+        return self.chunks if isinstance(self.chunks, bytes) else b"".join(self.chunks)
 
 
 class Progress(Protocol):
@@ -41,6 +41,9 @@ class Progress(Protocol):
 
     def thinking(self, delta: str) -> None:
         """More of the model's readable reasoning has arrived."""
+
+    def tool_arguments(self, number: int, name: str, delta: str) -> None:
+        """More of the JSON arguments of a tool call has arrived. `number` counts the reply's calls from 0."""
 
 
 class Account:

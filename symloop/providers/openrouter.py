@@ -24,6 +24,7 @@ class OpenRouter(OpenAIChat):
     platform = "openrouter"
     environment_prefix = "OPENROUTER_"
     default_url = "https://openrouter.ai/api/v1"
+    count_path = None
 
     def client_settings(self) -> dict[str, Any]:
         # The SDK would fill whatever we leave out from OpenAI's variables.
@@ -59,7 +60,8 @@ class OpenRouterWire(ChatWire):
 
         So it is kept for a turn whose calls and results are more than the top-level marker looks back over.
         """
-        is_needed = not self._takes_cache_control or 2 * len(results) >= self.model.rules.lookback
+        rules = self.model.rules
+        is_needed = not (self._takes_cache_control and rules.automatic) or 2 * len(results) >= rules.lookback
         return is_needed and super().can_mark(results)
 
     def read_thinking(self, options: dict[str, Any]) -> None:
@@ -80,8 +82,10 @@ class OpenRouterWire(ChatWire):
             # This can become a thinking budget, which the output limit must exceed. So no keep-alive is cheap.
             self.min_output_tokens = max(int(reasoning.get("max_tokens", 0)), _LEAST_THINKING_TOKENS) + 1
         elif self.model.rules.slots:
-            self.refresh_output_tokens = 1 if self._takes_cache_control else LEAST_OUTPUT_TOKENS
-        if not self.model.rules.slots:  # A PDF that the model cannot read would go to a parser that bills by the page.
+            self.refresh_limits = (1 if self._takes_cache_control else LEAST_OUTPUT_TOKENS,)
+        if (
+            not self.model.rules.automatic
+        ):  # A PDF that the model cannot read would go to a parser that bills by the page.
             options["plugins"] = [{"id": "file-parser", "pdf": {"engine": "native"}}]
         self._limit_price(options)
 

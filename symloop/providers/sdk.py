@@ -21,10 +21,13 @@ from symloop.errors import ConfigError, ProviderError, SymloopError
 from symloop.messages import Reply, json_bytes
 from symloop.models import Model, Prices, find_model, ttl_seconds
 from symloop.models.catalog import checked_prices
-from symloop.providers.base import Progress, Provider, WireRequest
+from symloop.providers.base import Account, Progress, Provider, WireRequest
+from symloop.providers.calls import parse_json
 from symloop.providers.connections import UsersClient, http_client, shared_pool, strip_keys
 from symloop.providers.failures import error_from_exception, failed_before_sending, not_prepared
-from symloop.providers.wire import RequestHead, Wire
+from symloop.providers.think_tags import ThinkTagFilter, with_thinking_apart
+from symloop.providers.wire import Lessons, RequestHead, Wire
+from symloop.usage import Usage
 
 NO_CONVERSE = (
     "Bedrock's Converse API is out of scope. For Claude on Bedrock, "
@@ -52,6 +55,7 @@ class Assembler(Protocol):
 
 
 _users_clients: WeakKeyDictionary[object, UsersClient] = WeakKeyDictionary()
+_lessons: WeakKeyDictionary[Account, dict[str, Lessons]] = WeakKeyDictionary()
 
 
 class SdkProvider(Provider):
@@ -102,6 +106,7 @@ class SdkProvider(Provider):
         )
         self._pool = shared_pool(self.environment_prefix, base_url, api_key, *environment)
         self.account = self._pool if client is None else _users_clients.setdefault(client, UsersClient())
+        self.lessons = _lessons.setdefault(self.account, {}).setdefault(self.model.name, Lessons())
 
     def _check(self, client: object, base_url: object, api_key: object) -> None:
         packages = {kind.__module__.partition(".")[0] for kind in type(client).__mro__}
@@ -178,7 +183,9 @@ class SdkProvider(Provider):
         return self._own_client or self._pool.current.client
 
     def wire(self, head: RequestHead) -> Wire:
-        return self.make_wire(replace(head, options={**head.options, **self.options}))
+        wire = self.make_wire(replace(head, options={**head.options, **self.options}))
+        wire.lessons = self.lessons
+        return wire
 
     async def prepare(self) -> None:
         if isinstance(self.account, UsersClient):
@@ -200,37 +207,52 @@ class SdkProvider(Provider):
             raise
         except Exception as error:
             raise error_from_exception(error, self.sdk, request.body) from error
-        if reply.usage and (ttl := max(request.ttls, key=ttl_seconds, default=None)) in _LONG_TTLS:
-            # A reply may leave out the TTL of its writes. Taking the dearest keeps the settlement from being short.
-            return replace(reply, usage=reply.usage.with_writes_at(ttl))
-        return reply
+        if "think_tags" in self.model.rules.quirks:
+            reply = with_thinking_apart(reply)
+        usage = reply.usage and self._never_short(reply.usage, request)
+        return reply if usage is reply.usage else replace(reply, usage=usage)
+
+    def _never_short(self, usage: Usage, request: WireRequest) -> Usage:
+        """The usage, with what the provider or the price list leaves open read in the dearer way."""
+        if (ttl := max(request.ttls, key=ttl_seconds, default=None)) in _LONG_TTLS:
+            usage = usage.with_writes_at(ttl)
+        if usage.web_searches and self.model.prices and not self.model.prices.web_search:
+            usage = replace(usage, unreported_tools=(*usage.unreported_tools, "web_search"))
+        return usage
 
     async def count_tokens(self, request: WireRequest) -> int | None:
         if self.count_path is None:
             return None
-        fields = {name: value for name, value in json.loads(request.body).items() if name in self.counted_fields}
         try:
+            fields = self.counting_request(json.loads(request.body))
             count = await self._whole(self.count_path, request._replace(chunks=[json_bytes(fields)]))
             return int(count.get("input_tokens") or count["inputTokens"])  # The second is Bedrock's.
         except Exception:
             return None  # Not every server counts, and the looser bound still holds.
 
+    def counting_request(self, body: dict[str, Any]) -> dict[str, Any]:
+        """The request that asks `count_path` for the size of this one."""
+        return {name: value for name, value in body.items() if name in self.counted_fields}
+
     async def _whole(self, path: str, request: WireRequest) -> Any:
         import httpx2
 
-        return json.loads((await self._post(path, request, cast_to=httpx2.Response)).content)
+        return parse_json((await self._post(path, request, cast_to=httpx2.Response)).content.decode(errors="replace"))
 
     async def _stream(self, request: WireRequest, progress: Progress) -> Any:
-        assembler = self.assembler(progress)
+        tag_filter = ThinkTagFilter(progress) if "think_tags" in self.model.rules.quirks else None
+        assembler = self.assembler(tag_filter or progress)
         events = await self._post(
             self.path, request, cast_to=object, stream=True, stream_cls=self.sdk.AsyncStream[object]
         )
         async with events:
             # We may have asked for a stream only to learn when the cache is readable. Some servers answer whole anyway.
             if events.response.headers.get("content-type", "").startswith("application/json"):
-                return json.loads(await events.response.aread())
+                return parse_json((await events.response.aread()).decode(errors="replace"))
             async for event in events:
                 assembler.feed(event)
+        if tag_filter:
+            tag_filter.flush()
         if (response := assembler.response()) is None:
             raise ProviderError("The stream closed before its final event.", kind="stream_closed", retryable=True)
         return response

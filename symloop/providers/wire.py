@@ -7,24 +7,20 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from symloop.errors import ConfigError
 from symloop.messages import Media, Message, ToolSpec, json_bytes
 from symloop.models import BlockKind, Model
+from symloop.providers.head import HeadChange
+from symloop.providers.head import RequestHead as RequestHead
 
-
-@dataclass(frozen=True, slots=True)
-class RequestHead:
-    """All of a request that comes before the conversation."""
-
-    instructions: Sequence[str]
-    tools: Sequence[ToolSpec]
-    options: Mapping[str, Any]
+BRIDGE_TEXT = "Noted."
+"""The whole of a turn that we insert where a provider does not allow two roles to follow each other."""
 
 
 class Piece(NamedTuple):
@@ -40,6 +36,8 @@ class Piece(NamedTuple):
     """The images and PDFs inside `data`, whose tokens do not follow from their bytes."""
     label: str = ""
     """A tool's name, for reports of what changed."""
+    is_deferred: bool = False
+    """Whether it is a tool that is sent but stays out of the prompt until the model searches for it."""
 
 
 class RequestTail(NamedTuple):
@@ -57,6 +55,16 @@ class RequestTail(NamedTuple):
     """Stable for a session and free of users' text, for providers that route by it."""
     tenant: str | None
     """Stable for a tenant, where users have one, for providers that can keep caches apart."""
+    sent: Sequence[Message] = ()
+    """Every message that has any pieces, oldest first."""
+
+
+@dataclass(slots=True)
+class Lessons:
+    """What an endpoint has been seen to refuse. The wires of one account and model share it."""
+
+    refused_refresh_limits: set[int] = field(default_factory=set)
+    expired_containers: deque[str] = field(default_factory=lambda: deque(maxlen=1000))
 
 
 class Wire(ABC):
@@ -77,15 +85,82 @@ class Wire(ABC):
     """Whether the options give the reply a JSON schema, which the provider explains to the model at our cost."""
     min_output_tokens: int = 1
     """The lowest output limit that the provider takes with these options."""
-    refresh_output_tokens: int | None = None
-    """The output limit of a keep-alive; None when these settings allow no cheap one."""
+    refresh_limits: Sequence[int] = ()
+    """The output limits that a keep-alive can have, cheapest first. Empty when these settings allow no cheap one."""
+    searches_tools: bool = False
+    """Whether the provider may search the deferred tools, and then read the prompt again, within one request."""
+    adds_search_tool: bool = False
+    """Whether the tool that does so is ours to declare. It goes in the lead of the first piece."""
+    _head_only: frozenset[str] = frozenset()
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        self.lessons = Lessons()
+        self.notices: list[tuple[str, str]] = []
+        """A code and a message for each thing in the head that this provider cannot honour."""
+
+    @property
+    def refresh_output_tokens(self) -> int | None:
+        """The output limit of a keep-alive; None when there is no cheap one that the provider takes."""
+        return next((limit for limit in self.refresh_limits if limit not in self.lessons.refused_refresh_limits), None)
+
+    def refresh_was_refused(self, output_tokens: int) -> None:
+        """Learn that the provider takes no keep-alive with this output limit."""
+        self.lessons.refused_refresh_limits.add(output_tokens)
+
+    def has_pending_provider_call(self, sent: Sequence[Message]) -> bool:
+        """Whether sending these messages would make the provider run one of its own tools, which is still open."""
+        return False
+
+    def can_append(self, change: HeadChange) -> bool:
+        """Whether this model takes the change as a message. Deferred and built-in tools can only be in the head."""
+        rules = self.model.rules
+        if change.instructions is not None and not rules.appends_instructions:
+            return False
+        if any(spec.native or spec.defer for spec in change.added) or self._head_only.intersection(change.removed):
+            return False
+        return rules.appends_tools or not (change.added or change.removed)
+
+    def fit(self, tools: Sequence[ToolSpec]) -> Sequence[ToolSpec]:
+        """The head's tools as this model takes them. It also notes whether any is deferred."""
+        tools = [_with_defer_flag(spec) for spec in tools]
+        deferred = sum(spec.defer for spec in tools)
+        if deferred and not self.model.rules.tool_search:
+            message = f"{self.model.name} has no tool search, so its {deferred} deferred tools are declared as usual."
+            self.notices.append(("no_tool_search", message))
+            tools = [replace(spec, defer=False) for spec in tools]
+        elif deferred:
+            self.searches_tools = True
+            self.adds_search_tool = not any(
+                (spec.native or {}).get("type", "").startswith("tool_search") for spec in tools
+            )
+        self._head_only = frozenset(spec.name for spec in tools if spec.native or spec.defer)
+        return self.fit_definitions(tools)
+
+    def fit_definitions(self, tools: Sequence[ToolSpec]) -> Sequence[ToolSpec]:
+        """The tools with schemas and fields that this model takes, with a notice of any field that is left out."""
+        fitted, left_out = [], set[str]()
+        for spec in tools:
+            kept = {name: value for name, value in spec.provider_fields.items() if self.takes_tool_field(name, value)}
+            left_out |= spec.provider_fields.keys() - kept.keys()
+            fitted.append(spec if len(kept) == len(spec.provider_fields) else replace(spec, provider_fields=kept))
+        if names := ", ".join(sorted(left_out)):
+            message = f"{self.model.name} does not take the tool fields {names}, so they are left out."
+            self.notices.append(("tool_fields_left_out", message))
+        return fitted
+
+    def takes_tool_field(self, name: str, value: Any) -> bool:
+        """False for a field of `ToolSpec.provider_fields` that belongs to another protocol."""
+        return True
 
     @abstractmethod
-    def encode(self, message: Message, previous: Message | None, *, stale: bool) -> list[Piece]:
-        """The pieces of a message. A stale one is from an earlier epoch, and loses its thinking."""
+    def encode(
+        self, message: Message, previous: Message | None, *, stale: bool, sent: Sequence[Message] = ()
+    ) -> list[Piece]:
+        """The pieces of a message. A stale one is from an earlier epoch, and loses its thinking.
+
+        `sent` is every earlier message that has any pieces, and `previous` is the last of them.
+        """
 
     @abstractmethod
     def marker(self, ttl: str) -> bytes:
@@ -94,6 +169,14 @@ class Wire(ABC):
     @abstractmethod
     def tail(self, tail: RequestTail) -> bytes:
         """Closes the last message and the body."""
+
+
+def _with_defer_flag(spec: ToolSpec) -> ToolSpec:
+    """The spec with `defer` set, if its definition asks for that in the provider's words."""
+    if "defer_loading" in spec.provider_fields:
+        fields = dict(spec.provider_fields)
+        return replace(spec, defer=bool(fields.pop("defer_loading")) or spec.defer, provider_fields=fields)
+    return replace(spec, defer=True) if (spec.native or {}).get("defer_loading") else spec
 
 
 def members(fields: Mapping[str, Any]) -> bytes:
@@ -130,13 +213,6 @@ def nested(options: Mapping[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ConfigError(f"The option {name}={value!r} must be a dict.")
     return value
-
-
-def portable_id(call_id: str) -> str:
-    """A tool call's id as both Claude and GPT accept it. Other servers' ids can be longer, or hold any character."""
-    if re.fullmatch(r"[A-Za-z0-9_-]{1,40}", call_id):
-        return call_id
-    return "call_" + hashlib.sha256(json_bytes(call_id)).hexdigest()[:24]
 
 
 def cache_control(ttl: str) -> bytes:

@@ -15,7 +15,7 @@ PROTOCOLS = {
     "bedrock": (Anthropic, "global.anthropic.claude-sonnet-5-6", Simulator.bedrock),
     "vertex": (Anthropic, "claude-sonnet-5-6", Simulator.vertex),
     "openai": (OpenAI, "gpt-6.2-sol", Simulator.openai),
-    "openai-chat": (OpenAIChat, "gpt-6.2-sol", Simulator.openai),
+    "openai-chat": (OpenAIChat, "gpt-6-sol", Simulator.openai),
     "openrouter": (OpenRouter, "anthropic/claude-sonnet-5.6", Simulator.openrouter),
 }
 

@@ -66,7 +66,7 @@ async def test_a_missing_key_is_named_before_a_client_is_made(monkeypatch, kind,
 def test_settings_that_cannot_work_are_refused(sim):
     for settings, complaint in (
         ({"base_url": "localhost:8080"}, "must start with http"),
-        ({"api_key": "key\n"}, "no spaces or line breaks"),
+        ({"api_key": "key\nmore"}, "no spaces or line breaks"),
         ({"prices": 0}, "Prices.per_million"),
         ({"client": sim.anthropic()}, "openai SDK's async clients"),
         ({"client": sim.openai(), "api_key": "key"}, "either the client"),

@@ -76,7 +76,7 @@ async def test_a_managed_cache_gets_the_same_bytes_whatever_the_policy(sim, prot
     [
         ("openai", "gpt-5.5", "ladder", "Leave it unset, or use .*off"),
         ("openai", "gpt-6.2-sol", CachePolicy(ttl="1h"), "Use 30m or 12h"),
-        ("openai-chat", "gpt-6.2-sol", CachePolicy(ttl="12h"), "Use 30m"),
+        ("openai-chat", "gpt-6-sol", CachePolicy(ttl="12h"), "Use 30m"),
     ],
 )
 async def test_a_policy_that_cannot_be_honoured_is_refused_before_any_hold(sim, protocol, model_id, cache, way_out):
@@ -155,7 +155,9 @@ async def test_effort_is_put_in_each_protocols_words(sim, protocol):
 @on_both
 @pytest.mark.parametrize(("kind", "is_off"), [("adaptive", False), ("disabled", True)])
 async def test_claudes_thinking_option_does_not_stop_a_gpt(sim, protocol, kind, is_off):
-    assert (await agent_over(sim, protocol, options={"thinking": {"type": kind}}).run("Hi")).outcome == "done"
+    assert (
+        await agent_over(sim, protocol, "gpt-5.5", options={"thinking": {"type": kind}}).run("Hi")
+    ).outcome == "done"
     assert (b'effort":"none"' in sim.requests[0].raw) == is_off
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
+from symloop.errors import ProviderError
 from symloop.messages import Reply
 from symloop.models import Model, Prices, find_model
 from symloop.providers.anthropic.replies import MessageAssembler, read_message
@@ -49,6 +51,20 @@ class Anthropic(SdkProvider):
         if not {"authorization", "x-api-key"} & {name.lower() for name in client.default_headers}:
             raise self.missing_key()
 
+    async def send(self, request: WireRequest, progress: Progress) -> Reply:
+        try:
+            return await super().send(request, progress)
+        except ProviderError as error:
+            if error.rejected and error.rejected.kind == "container":
+                named = json.loads(request.body).get("container")
+                container = named.get("id") if isinstance(named, dict) else named
+                if container and container not in self.lessons.expired_containers:
+                    self.lessons.expired_containers.append(container)  # The next attempt gets a new one.
+                    raise ProviderError(
+                        str(error), kind="container_expired", retryable=True, maybe_billed=error.maybe_billed
+                    ) from error
+            raise
+
     def make_wire(self, head: RequestHead) -> Wire:
         return MessagesWire(self.model, head)
 
@@ -56,4 +72,4 @@ class Anthropic(SdkProvider):
         return MessageAssembler(progress)
 
     def read_reply(self, response: Any, request: WireRequest) -> Reply:
-        return read_message(response, self.model.platform)
+        return read_message(response, self.model.platform, request.call_ids)

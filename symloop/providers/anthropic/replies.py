@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
+from collections.abc import Container
+from dataclasses import replace
 from typing import Any
 
-from symloop.messages import Block, Message, Opaque, Reply, Stop, Text, Thinking, ToolCall, clean, to_json
+from symloop.messages import Block, Message, Opaque, Reply, Stop, Text, Thinking, clean, to_json
+from symloop.providers.anthropic import server_tools
 from symloop.providers.base import Progress
+from symloop.providers.calls import parse_json, tool_call, with_new_ids
 from symloop.providers.failures import error_in_reply
 from symloop.usage import Usage
 
@@ -25,32 +28,40 @@ _STOPS = {
 _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 
 
-def read_message(response: dict[str, Any], platform: str) -> Reply:
-    """The reply in a whole response of the Messages API."""
+def read_message(response: dict[str, Any], platform: str, call_ids: Container[str] = ()) -> Reply:
+    """The reply in a whole response of the Messages API. `call_ids` are those that the conversation has used."""
     if response.get("type") == "error":
         raise error_in_reply(response)
     usage = Usage.from_anthropic(response["usage"]) if response.get("usage") else None
+    if usage and (ran := server_tools.tools_that_ran(response["content"])):
+        unreported = server_tools.unreported_tools(ran, response["usage"])
+        usage = replace(usage, unreported_tools=unreported, provider_tool_calls=len(ran))
     stop = _STOPS.get(response["stop_reason"], Stop.UNKNOWN)
-    blocks = tuple(map(_block, response["content"]))
-    is_waived = (
-        stop is Stop.REFUSED
-        and not blocks
-        and not (usage and usage.output_tokens)
-        and (response.get("stop_details") or {}).get("category") not in _BILLED_REFUSALS
-    )
+    # Claude never repeats an id within a reply, so a reply that does is broken, and the loop asks again.
+    blocks = with_new_ids(map(_block, response["content"]), call_ids, within_reply=False)
+    output_tokens, container = usage.output_tokens if usage else 0, (response.get("container") or {}).get("id")
+    message = Message("assistant", blocks, platform, output_tokens=output_tokens, container=container)
+    if stop is not Stop.REFUSED:
+        return Reply(message, stop, usage)
+    details = response.get("stop_details") or {}
     return Reply(
-        Message("assistant", blocks, platform, usage.output_tokens if usage else 0), stop, usage, not is_waived
+        message,
+        stop,
+        usage,
+        billed=bool(blocks or output_tokens) or details.get("category") in _BILLED_REFUSALS,
+        refusal_category=details.get("category"),
+        refusal_explanation=details.get("explanation"),
     )
 
 
 def _block(raw: dict[str, Any]) -> Block:
     match raw["type"]:
         case "text":
-            return Text(clean(raw["text"]), to_json(raw) if len(raw) > 2 else None)
+            return Text(clean(raw["text"] or ""), to_json(raw) if len(raw) > 2 else None)
         case "tool_use":
-            return ToolCall(raw["id"], raw["name"], clean(to_json(raw["input"])), to_json(raw))
+            return tool_call(raw.get("id"), raw.get("name"), raw.get("input"), to_json(raw))
         case "thinking" | "redacted_thinking":
-            return Thinking(clean(raw.get("thinking", "")), to_json(raw))
+            return Thinking(clean(raw.get("thinking") or ""), to_json(raw))
         case _:
             return Opaque(to_json(raw))
 
@@ -63,6 +74,7 @@ class MessageAssembler:
         self._message: dict[str, Any] = {}
         self._blocks: dict[int, dict[str, Any]] = {}
         self._fragments: dict[tuple[int, str], list[str]] = defaultdict(list)
+        self._call_numbers: dict[int, int] = {}
         self._is_complete = False
 
     def feed(self, event: dict[str, Any]) -> None:
@@ -71,6 +83,8 @@ class MessageAssembler:
                 self._add_delta(event["index"], event["delta"])
             case "content_block_start":
                 self._blocks[event["index"]] = event["content_block"]
+                if event["content_block"]["type"] == "tool_use":
+                    self._call_numbers[event["index"]] = len(self._call_numbers)
             case "message_start":
                 self._message = event["message"]
                 self._progress.began(_prompt_usage(self._message.get("usage") or {}))
@@ -79,7 +93,8 @@ class MessageAssembler:
                 counts = {name: value for name, value in (event.get("usage") or {}).items() if value is not None}
                 # Without the final counts, the output figure of the first event would pass for the bill.
                 usage = (self._message.get("usage") or {}) | counts if counts else None
-                self._message |= event["delta"] | {"usage": usage}
+                self._message |= {name: value for name, value in event["delta"].items() if value is not None}
+                self._message["usage"] = usage
             case "message_stop":
                 self._is_complete = self._message.get("stop_reason") is not None
 
@@ -91,6 +106,10 @@ class MessageAssembler:
             case "thinking_delta":
                 self._fragments[index, "thinking"].append(delta["thinking"])
                 self._progress.thinking(delta["thinking"])
+            case "input_json_delta" if index in self._call_numbers and delta["partial_json"]:
+                self._fragments[index, "partial_json"].append(delta["partial_json"])
+                name = self._blocks[index].get("name") or ""
+                self._progress.tool_arguments(self._call_numbers[index], name, delta["partial_json"])
             case "citations_delta":
                 block = self._blocks[index]
                 block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
@@ -112,7 +131,7 @@ class MessageAssembler:
 
     def _tool_input(self, text: str) -> Any:
         try:
-            return json.loads(text)
+            return parse_json(text)
         except ValueError:
             # Cut off or malformed. Either way the call must not run with arguments that the model never wrote.
             if _STOPS.get(self._message["stop_reason"]) in (Stop.TOOL_USE, Stop.END):

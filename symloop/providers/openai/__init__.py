@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from symloop.messages import Reply
 from symloop.providers.base import Progress, WireRequest
 from symloop.providers.openai.chat_replies import CompletionAssembler, read_completion
 from symloop.providers.openai.chat_requests import ChatWire
+from symloop.providers.openai.counting import as_responses_request
 from symloop.providers.openai.responses_replies import ResponseAssembler, read_response
 from symloop.providers.openai.responses_requests import ResponsesWire
 from symloop.providers.sdk import Assembler, SdkProvider
@@ -52,6 +53,13 @@ class OpenAIChat(_OnOpenAISdk):
 
     platform = "openai-chat"
     path = "/chat/completions"
+    count_path: ClassVar[str | None] = OpenAI.count_path
+
+    async def count_tokens(self, request: WireRequest) -> int | None:
+        return await super().count_tokens(request) if "openai_fields" in self.model.rules.quirks else None
+
+    def counting_request(self, body: dict[str, Any]) -> dict[str, Any]:
+        return as_responses_request(body)
 
     def make_wire(self, head: RequestHead) -> Wire:
         return ChatWire(self.model, head)

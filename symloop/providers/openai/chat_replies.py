@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from symloop.messages import Block, Reply, Stop, Text, Thinking, clean, to_json
 from symloop.providers.base import Progress, WireRequest
+from symloop.providers.calls import tool_call
 from symloop.providers.failures import error_in_reply
-from symloop.providers.openai.replies import reply_of, tool_call
+from symloop.providers.openai.replies import reply_of
+from symloop.providers.think_tags import NOT_REPLAYED
 from symloop.usage import Usage
 
 _STOPS = {
@@ -19,11 +22,15 @@ _STOPS = {
     "length": Stop.OUTPUT_LIMIT,
     "model_length": Stop.CONTEXT_FULL,
     "content_filter": Stop.REFUSED,
+    "sensitive": Stop.REFUSED,
+    "malformed_function_call": Stop.INVALID,
+    "function_call_filter: MALFORMED_FUNCTION_CALL": Stop.INVALID,
 }
 # A router gives the model's own reason too, which can say more.
 _NATIVE_STOPS = {"refusal": Stop.REFUSED, "model_context_window_exceeded": Stop.CONTEXT_FULL}
 # Servers want their reasoning back under the name that they gave it. The first one present holds all of it.
 _REASONING_FIELDS = ("reasoning_details", "reasoning_content", "reasoning")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_content", "reasoning_text")
 _DETAIL_TEXTS = ("text", "summary")
 
 
@@ -36,23 +43,39 @@ def read_completion(response: dict[str, Any], platform: str, request: WireReques
         raise error_in_reply(choice.get("error") or "The provider failed in mid-reply.", request.body)
     message = choice["message"]
     stop = _NATIVE_STOPS.get(choice.get("native_finish_reason")) or _STOPS.get(choice["finish_reason"], Stop.UNKNOWN)
-    stop = Stop.REFUSED if message.get("refusal") else stop
-    return reply_of(response, _blocks(message), stop, Usage.from_chat_completions, platform, request)
+    usage = Usage.from_chat_completions(response["usage"]) if response.get("usage") else None
+    if usage and (ran := message.get("executed_tools")):  # Groq's own tools, which it charges for apart.
+        usage = replace(usage, unreported_tools=("executed_tools",), provider_tool_calls=len(ran))
+    blocks, refusal = _blocks(message), message.get("refusal")
+    return reply_of(response, blocks, stop=stop, usage=usage, refusal=refusal, platform=platform, request=request)
 
 
 def _blocks(message: dict[str, Any]) -> Iterator[Block]:
     if name := next((name for name in _REASONING_FIELDS if message.get(name)), None):
         readable = message.get("reasoning_content") or message.get("reasoning") or ""
         yield Thinking(clean(readable), to_json({name: message[name]}))
-    if text := _text(message.get("content")) or message.get("refusal"):
+    thinking, text = _split_content(message.get("content"))
+    if thinking:
+        yield Thinking(clean(thinking), NOT_REPLAYED)
+    if text := text or message.get("refusal") or "":
         yield Text(clean(text))
     for call in message.get("tool_calls") or ():
         echoed = to_json({"extra_content": call["extra_content"]}) if call.get("extra_content") else None
-        yield tool_call(call.get("id"), call["function"]["name"], call["function"].get("arguments"), echoed)
+        yield tool_call(call.get("id"), call["function"].get("name"), call["function"].get("arguments"), echoed)
 
 
-def _text(content: str | list[dict[str, Any]] | None) -> str:
-    return "".join([part.get("text", "") for part in content]) if isinstance(content, list) else content or ""
+def _split_content(content: str | list[dict[str, Any]] | None) -> tuple[str, str]:
+    """The reasoning and the text. Mistral and some gateways send both as the parts of one list."""
+    if not isinstance(content, list):
+        return "", content or ""
+    thinking = "".join([_all_text(part) for part in content if part.get("type") in _REASONING_PARTS])
+    return thinking, "".join([part.get("text") or "" for part in content if part.get("type") not in _REASONING_PARTS])
+
+
+def _all_text(part: Any) -> str:
+    if isinstance(part, dict):
+        return _all_text([part.get(name) for name in ("text", "summary", *_REASONING_PARTS)])
+    return "".join(map(_all_text, part)) if isinstance(part, list) else part or ""
 
 
 class CompletionAssembler:
@@ -62,6 +85,8 @@ class CompletionAssembler:
         self._progress = progress
         self._has_begun = False
         self._texts: dict[str, list[str]] = defaultdict(list)
+        self._thinking_parts: list[dict[str, Any]] = []
+        self._executed_tools: list[Any] = []
         self._details: list[dict[str, Any]] = []
         self._calls: list[dict[str, Any]] = []
         self._open_calls: dict[object, dict[str, Any]] = {}
@@ -86,8 +111,15 @@ class CompletionAssembler:
     def _add(self, name: str, value: Any) -> None:
         match name:
             case "content":
-                self._texts[name].append(text := _text(value))
-                self._progress.text(text)
+                thinking, text = _split_content(value)
+                if thinking:
+                    self._thinking_parts.append({"type": "thinking", "text": thinking})
+                    self._progress.thinking(thinking)
+                if text:
+                    self._texts[name].append(text)
+                    self._progress.text(text)
+            case "executed_tools":
+                self._executed_tools += value
             case "reasoning" | "reasoning_content":
                 self._texts[name].append(value)
                 if len(self._texts["reasoning"]) != len(self._texts["reasoning_content"]):  # Some send both.
@@ -105,11 +137,12 @@ class CompletionAssembler:
         call, name = self._open_calls.get(index), function.get("name")
         # Some servers give every call the same index, or none. Then a name starts the next, unless its id is known.
         if call is None or (name and call["name"] and not _continues(call, call_id, name, function)):
-            call = self._open_calls[index] = {"id": None, "name": "", "fragments": []}
+            call = self._open_calls[index] = {"id": None, "name": "", "fragments": [], "number": len(self._calls)}
             self._calls.append(call)
         call["id"], call["name"] = call["id"] or call_id, call["name"] or name or ""
         if fragment := function.get("arguments"):
             call["fragments"].append(fragment if isinstance(fragment, str) else to_json(fragment))
+            self._progress.tool_arguments(call["number"], call["name"], call["fragments"][-1])
         if delta.get("extra_content"):
             call["extra_content"] = delta["extra_content"]
 
@@ -117,6 +150,8 @@ class CompletionAssembler:
         if not self._ending:
             return None
         message: dict[str, Any] = {name: "".join(fragments) for name, fragments in self._texts.items()}
+        message["content"] = [*self._thinking_parts, {"type": "text", "text": message.get("content")}]
+        message["executed_tools"] = self._executed_tools
         message["reasoning_details"] = _joined(self._details)
         message["tool_calls"] = [
             {**call, "function": {"name": call["name"], "arguments": "".join(call["fragments"])}}

@@ -8,7 +8,9 @@ from typing import Any
 
 from symloop.errors import ConfigError
 from symloop.messages import Media, Message, Text, Thinking, ToolCall, ToolResult, ToolSpec, json_bytes
-from symloop.providers.openai.requests import LEAST_OUTPUT_TOKENS, OpenAIWire, arguments, data_url, function, pdf_file
+from symloop.providers.calls import arguments_text, portable_name
+from symloop.providers.openai.requests import LEAST_OUTPUT_TOKENS, OpenAIWire, data_url, function, pdf_file
+from symloop.providers.think_tags import NOT_REPLAYED
 from symloop.providers.wire import Piece, RequestHead, RequestTail, members
 
 # What Gemini takes in place of a signature, for a call that it did not make.
@@ -24,6 +26,11 @@ class ChatWire(OpenAIWire):
     def read_options(self, options: dict[str, Any], head: RequestHead) -> None:
         if "effort" in options:
             options["reasoning_effort"] = options.pop("effort")
+        if head.tools and "no_tools" in self.model.rules.quirks:
+            raise ConfigError(
+                f"{self.model.name} takes no tools on Chat Completions, and an output_type is a tool too. "
+                f'Use the Responses API: "openai:{self.model.id}".'
+            )
         reasons = options.get("reasoning_effort", "none") != "none"
         if reasons and head.tools and "no_effort_with_tools" in self.model.rules.quirks:
             raise ConfigError(
@@ -34,7 +41,10 @@ class ChatWire(OpenAIWire):
         if self.is_openai:
             options.setdefault("store", False)
         if self.model.rules.slots:
-            self.refresh_output_tokens = LEAST_OUTPUT_TOKENS
+            self.refresh_limits = (LEAST_OUTPUT_TOKENS,)
+
+    def takes_tool_field(self, name: str, value: Any) -> bool:
+        return name not in ("allowed_callers", "async", "output_schema") and super().takes_tool_field(name, value)
 
     def tool(self, spec: ToolSpec) -> object:
         return spec.native or {"type": "function", "function": function(spec)}
@@ -44,19 +54,22 @@ class ChatWire(OpenAIWire):
             return {"type": "image_url", "image_url": {"url": data_url(media)}}
         return {"type": "file", "file": pdf_file(media)}
 
-    def results(self, results: Sequence[ToolResult]) -> list[Piece]:
-        """A tool message holds only text, so images and PDFs follow in a message of their own."""
-        pieces, attached = [], list[Text | Media]()
-        can_mark = self.can_mark(results)
+    def results(self, results: Sequence[ToolResult], calls: Message | None, *, stale: bool) -> list[Piece]:
+        pieces, can_mark = [], self.can_mark(results)
         for result in results:
-            call_id = self.call_id(result.call_id)
             texts = [part for part in result.content if isinstance(part, Text)]
-            if media := [part for part in result.content if isinstance(part, Media)]:
+            if len(texts) < len(result.content):
                 texts.append(Text("The files of this result follow in the next user message."))
-                attached += [Text(f"The files of the result of {call_id}:"), *media]
-            fields = {"role": "tool", "tool_call_id": call_id}
+            fields = {"role": "tool", "tool_call_id": self.call_id(result.call_id)}
             pieces.append(self.result(fields, "content", texts, is_error=result.is_error, can_mark=can_mark))
-        return pieces + self.message_pieces("tool_result", "user", attached)
+        return pieces
+
+    def left_over(self, results: Sequence[ToolResult]) -> list[Text | Media]:
+        parts = list[Text | Media]()
+        for result in results:  # A tool message holds only text.
+            if media := [part for part in result.content if isinstance(part, Media)]:
+                parts += [Text(f"The files of the result of {self.call_id(result.call_id)}:"), *media]
+        return parts
 
     def assistant(self, message: Message, *, is_replayed: bool) -> list[Piece]:
         text, calls, rules = message.text, message.calls, self.model.rules
@@ -64,9 +77,9 @@ class ChatWire(OpenAIWire):
             return []
         pieces = []
         thinking = next((block for block in message.blocks if isinstance(block, Thinking)), None)
-        if thinking and is_replayed:
+        if thinking and is_replayed and thinking.native != NOT_REPLAYED:
             pieces.append(Piece("thinking", b"", members(json.loads(thinking.native))))
-        elif calls and "echo_reasoning" in rules.quirks:
+        elif "echo_reasoning" in rules.quirks:
             pieces.append(Piece("thinking", b"", b',"reasoning_content":""'))
         if text.strip() and "text" in rules.markable:
             pieces.append(
@@ -86,7 +99,7 @@ class ChatWire(OpenAIWire):
         echoed = json.loads(call.native) if is_replayed and call.native else {}
         if not echoed and index == 0 and "echo_signature" in self.model.rules.quirks:
             echoed = _UNSIGNED
-        made = {"name": call.name, "arguments": arguments(call)}
+        made = {"name": portable_name(call.name), "arguments": arguments_text(call)}
         return json_bytes({"id": self.call_id(call.id), "type": "function", "function": made, **echoed})
 
     def closing_fields(self, tail: RequestTail) -> dict[str, Any]:

@@ -2,45 +2,31 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from symloop.messages import Block, Message, Reply, Stop, ToolCall, clean, to_json
+from symloop.messages import Block, Message, Reply, Stop
 from symloop.providers.base import WireRequest
+from symloop.providers.calls import with_new_ids
 from symloop.usage import Usage
-
-
-def tool_call(call_id: object, name: str, arguments: object, native: str | None) -> ToolCall:
-    """Broken JSON is kept as written, so that the model is told what is wrong with it."""
-    written = arguments if isinstance(arguments, str) else to_json(arguments or {})
-    return ToolCall(clean(str(call_id or "")), clean(name), clean(written) if written.strip() else "{}", native)
 
 
 def reply_of(
     response: dict[str, Any],
     blocks: Iterable[Block],
+    *,
     stop: Stop,
-    parse_usage: Callable[[object], Usage],
+    usage: Usage | None,
+    refusal: str | None,
     platform: str,
     request: WireRequest,
 ) -> Reply:
-    """A reply with these blocks, and with the response's usage and service tier."""
-    usage = parse_usage(response["usage"]) if response.get("usage") else None
+    """A reply with these blocks, served at the response's tier. `refusal` is what the model said as it declined."""
     if usage and (tier := response.get("service_tier")) not in (None, "default"):
         usage = replace(usage, surcharges=(f"service_tier:{tier}",))
-    blocks = _with_distinct_ids(blocks, request)
-    return Reply(Message("assistant", blocks, platform, usage.output_tokens if usage else 0), stop, usage)
-
-
-def _with_distinct_ids(blocks: Iterable[Block], request: WireRequest) -> tuple[Block, ...]:
-    """Some servers leave a call's id out, or repeat it. Results, approvals and other providers all need it unique."""
-    distinct, seen = [], {""}
-    for block in blocks:
-        if isinstance(block, ToolCall):
-            if block.id in seen or block.id in request.call_ids:
-                block = replace(block, id=os.urandom(5).hex()[:9])  # The one length that Mistral accepts.
-            seen.add(block.id)
-        distinct.append(block)
-    return tuple(distinct)
+    output_tokens = usage.output_tokens if usage else 0
+    message = Message("assistant", with_new_ids(blocks, request.call_ids), platform, output_tokens=output_tokens)
+    if refusal:
+        return Reply(message, Stop.REFUSED, usage, refusal_explanation=refusal)
+    return Reply(message, stop, usage, refusal_category="content_filter" if stop is Stop.REFUSED else None)

@@ -8,9 +8,13 @@ from base64 import b64encode
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
-from symloop.messages import Media, Message, Text, ToolCall, ToolResult, ToolSpec, json_bytes
+from symloop.errors import ConfigError
+from symloop.messages import Media, Message, Text, ToolResult, ToolSpec, json_bytes
 from symloop.models import BlockKind, Model
+from symloop.providers.calls import nine_character_id, portable_id
+from symloop.providers.head import HeadChange
 from symloop.providers.wire import (
+    BRIDGE_TEXT,
     Piece,
     RequestHead,
     RequestTail,
@@ -19,7 +23,6 @@ from symloop.providers.wire import (
     digests,
     members,
     nested,
-    portable_id,
     unpriced,
 )
 
@@ -31,7 +34,7 @@ _REFUSED = {
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict"),
     *("n", "n_cmpl", "best_of", "use_beam_search", "prediction", "audio", "modalities", "fallbacks", "chat_template"),
     *("stream", "stream_options", "background", "background_options", "context_management", "truncation"),
-    *("prompt_cache_options", "cache_control"),
+    "cache_control",
 }
 _BREAK_THE_CACHE = (
     *("reasoning", "reasoning_effort", "text", "response_format", "verbosity"),
@@ -51,9 +54,13 @@ class OpenAIWire(Wire):
         super().__init__(model)
         self.is_openai = "openai_fields" in model.rules.quirks
         self.options = options = checked_options(head.options, {*_REFUSED, *self.refused})
+        self._is_implicit_cache_off = _turns_implicit_cache_off(options.pop("prompt_cache_options", None), model)
         if "thinking" in options:
             self.read_thinking(options)
         self.read_options(options, head)
+        effort = options.get("reasoning_effort") or nested(options, "reasoning").get("effort")
+        if effort == "none" and "no_effort_none" in model.rules.quirks:
+            raise ConfigError(f'{model.name} does not take the effort "none". Its lowest is "low".')
         self._hold_for_tier(options)
         self.settings = digests(options, _BREAK_THE_CACHE)
         output_format = options.get("response_format") or nested(options, "text").get("format")
@@ -61,16 +68,19 @@ class OpenAIWire(Wire):
         self._own_key = options.get("prompt_cache_key")
         self._options = members({name: value for name, value in options.items() if name != "prompt_cache_key"})
 
+        specs = self.fit(head.tools)
         start = b'{"model":' + json_bytes(model.id)
+        open_tools = start + b',"tools":[' + (b'{"type":"tool_search"},' if self.adds_search_tool else b"")
         tools = [
             Piece(
                 "tool",
-                b"," if index else start + b',"tools":[',
+                b"," if index else open_tools,
                 json_bytes(self.tool(spec)),
-                mark_at=1,
+                mark_at=0 if spec.defer else 1,
                 label=spec.name,
+                is_deferred=spec.defer,
             )
-            for index, spec in enumerate(head.tools)
+            for index, spec in enumerate(specs)
         ]
         open_list = b'%b,"%b":[' % (b"]" if tools else start, self.list_name)
         layers = self.message_pieces(
@@ -96,7 +106,8 @@ class OpenAIWire(Wire):
         """A replayed message goes back as it came. Any other is rebuilt from its text and calls."""
 
     @abstractmethod
-    def results(self, results: Sequence[ToolResult]) -> list[Piece]: ...
+    def results(self, results: Sequence[ToolResult], calls: Message | None, *, stale: bool) -> list[Piece]:
+        """The results of the calls in the message `calls`."""
 
     @abstractmethod
     def closing_fields(self, tail: RequestTail) -> dict[str, Any]:
@@ -106,20 +117,41 @@ class OpenAIWire(Wire):
         """OpenAI has no such field, and its models reason as their effort says. Other servers have one of their own."""
         if self.is_openai:
             if nested(options, "thinking").get("type") == "disabled":
-                options.setdefault("effort", "none")
+                options.setdefault("effort", "low" if "no_effort_none" in self.model.rules.quirks else "none")
             del options["thinking"]
+
+    def takes_tool_field(self, name: str, value: Any) -> bool:
+        is_claudes_caller = name == "allowed_callers" and any("code_execution" in caller for caller in value)
+        return name not in ("input_examples", "eager_input_streaming") and not is_claudes_caller
 
     def instructions_role(self) -> str:
         """The role of the message that carries the instructions."""
         return "system"
 
-    def encode(self, message: Message, previous: Message | None, *, stale: bool) -> list[Piece]:
+    def encode(
+        self, message: Message, previous: Message | None, *, stale: bool, sent: Sequence[Message] = ()
+    ) -> list[Piece]:
         if message.role == "assistant":
             pieces = self.assistant(message, is_replayed=message.origin == self.model.platform and not stale)
+        elif change := HeadChange.in_message(message):
+            pieces = [] if stale else self.change(change)
         else:
-            parts = [block for block in message.blocks if isinstance(block, Media) or _has_text(block)]
-            pieces = self.results(message.results) + self.message_pieces("user", "user", parts)
+            pieces = self.results(results, previous, stale=stale) if (results := message.results) else []
+            parts = [*self.left_over(results), *(b for b in message.blocks if isinstance(b, Media) or _has_text(b))]
+            follows_user = bool(pieces) or (previous is not None and previous.role == "user")
+            if parts and follows_user and "alternating_roles" in self.model.rules.quirks:
+                pieces += self.assistant(Message("assistant", (Text(BRIDGE_TEXT),)), is_replayed=False)
+            has_own_parts = len(results) < len(message.blocks)
+            pieces += self.message_pieces("user" if has_own_parts else "tool_result", "user", parts)
         return pieces if previous else _after(self._before_messages, pieces)
+
+    def change(self, change: HeadChange) -> list[Piece]:
+        """New instructions or tools, in the middle of a conversation."""
+        return self.message_pieces("user", self.instructions_role(), [Text(change.text)] if change.text else [])
+
+    def left_over(self, results: Sequence[ToolResult]) -> list[Text | Media]:
+        """What the protocol cannot carry in these results, and so follows them in a user's message."""
+        return []
 
     def marker(self, ttl: str) -> bytes:
         return b',"prompt_cache_breakpoint":{"mode":"explicit","ttl":"%b"}' % ttl.encode()
@@ -131,7 +163,7 @@ class OpenAIWire(Wire):
         """The provider's own marker would write all that follows ours, so beside them it is off unless asked for."""
         if tail.automatic:
             return {"prompt_cache_options": {"mode": "implicit", "ttl": tail.automatic}}
-        return {"prompt_cache_options": {"mode": "explicit"}} if tail.is_placed else {}
+        return {"prompt_cache_options": {"mode": "explicit"}} if tail.is_placed or self._is_implicit_cache_off else {}
 
     def message_pieces(self, kind: BlockKind, role: str, parts: Sequence[Any]) -> list[Piece]:
         """A message, with a piece for each part. Where nothing is marked, text is a string, which all servers take."""
@@ -167,6 +199,8 @@ class OpenAIWire(Wire):
 
     def call_id(self, call_id: str) -> str:
         """A tool call's id as this server takes it."""
+        if "nine_character_ids" in self.model.rules.quirks:
+            return nine_character_id(call_id)
         # Some open models read the tool's name from the id, so other servers get theirs back untouched.
         return portable_id(call_id) if self.is_openai or self.model.rules.slots else call_id
 
@@ -196,12 +230,8 @@ class OpenAIWire(Wire):
 def function(spec: ToolSpec) -> dict[str, Any]:
     """The fields that describe a function on both protocols."""
     described = {"description": spec.description} if spec.description else {}
-    return {"name": spec.name, **described, "parameters": spec.schema}
-
-
-def arguments(call: ToolCall) -> str:
-    """Many servers parse the arguments in the history, and would refuse every later request over broken ones."""
-    return call.arguments_json if call.arguments else "{}"
+    strict = {"strict": True} if spec.strict else {}
+    return {"name": spec.name, **described, "parameters": spec.schema, **strict, **spec.provider_fields}
 
 
 def data_url(media: Media) -> str:
@@ -214,8 +244,20 @@ def pdf_file(media: Media) -> dict[str, str]:
     return {"filename": "document.pdf", "file_data": data_url(media)}
 
 
+def _turns_implicit_cache_off(asked: object, model: Model) -> bool:
+    """With no markers, OpenAI's explicit mode caches nothing. Any other cache option is the cache policy's to set."""
+    if asked not in (None, {"mode": "explicit"}):
+        raise ConfigError(
+            f'options cannot set prompt_cache_options={asked!r}. Use cache= instead. Only {{"mode": "explicit"}} is '
+            'allowed, which with cache="off" stops OpenAI\'s own caching.'
+        )
+    if asked and not model.rules.implicit_writes:
+        raise ConfigError(f"{model.name} does not take prompt_cache_options: its caching cannot be turned off.")
+    return asked is not None
+
+
 def _has_text(block: object) -> bool:
-    return isinstance(block, Text) and bool(block.text)
+    return isinstance(block, Text) and bool(block.text.strip())
 
 
 def _after(lead: bytes, pieces: list[Piece]) -> list[Piece]:

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from symloop.messages import Block, Media, Message, Opaque, Text, Thinking, ToolCall, ToolResult, ToolSpec, json_bytes
-from symloop.providers.openai.requests import LEAST_OUTPUT_TOKENS, OpenAIWire, arguments, data_url, function, pdf_file
+from symloop.providers.calls import arguments_text, parse_json, portable_name
+from symloop.providers.head import HeadChange
+from symloop.providers.openai import builtin_tools
+from symloop.providers.openai.requests import LEAST_OUTPUT_TOKENS, OpenAIWire, data_url, function, pdf_file
 from symloop.providers.wire import Piece, RequestHead, RequestTail, nested, unpriced
 
 
@@ -24,58 +27,91 @@ class ResponsesWire(OpenAIWire):
         if (mode := nested(options, "reasoning").get("mode", "standard")) != "standard":
             raise unpriced(f"reasoning.mode:{mode}", self.model)
         options.setdefault("store", False)
+        self._has_builtin_tools = any(spec.native for spec in head.tools)
         if self.model.rules.slots:
-            self.refresh_output_tokens = 0 if self.model.rules.prewarm else LEAST_OUTPUT_TOKENS
+            self.refresh_limits = (0, LEAST_OUTPUT_TOKENS) if self.model.rules.prewarm else (LEAST_OUTPUT_TOKENS,)
 
     def instructions_role(self) -> str:
         return "developer" if self.is_openai else "system"
 
     def tool(self, spec: ToolSpec) -> object:
         # Left to itself, this API makes every optional parameter a required one.
-        return spec.native or {"type": "function", **function(spec), "strict": False}
+        fields = function(spec)
+        definition = spec.native or {"type": "function", **fields, "strict": fields.get("strict", False)}
+        return {**definition, "defer_loading": True} if spec.defer else definition
 
     def media(self, media: Media) -> dict[str, Any]:
         if media.is_image:
             return {"type": "input_image", "image_url": data_url(media), "detail": "auto"}
         return {"type": "input_file", **pdf_file(media)}
 
-    def results(self, results: Sequence[ToolResult]) -> list[Piece]:
-        return [
-            self.result(
-                {"type": "function_call_output", "call_id": self.call_id(result.call_id)},
-                "output",
-                result.content,
-                is_error=result.is_error,
-                can_mark=self.can_mark(results),
-            )
-            for result in results
-        ]
+    def change(self, change: HeadChange) -> list[Piece]:
+        removed = [{"type": "function", "name": name} for name in change.removed]
+        tools = {"add": [self.tool(spec) for spec in self.fit_definitions(change.added)], "remove": removed}
+        tools = {name: listed for name, listed in tools.items() if listed}
+        update = [Piece("other", b",", json_bytes({"type": "configuration_update", "tools": tools}))] if tools else []
+        return update + super().change(change)
+
+    def results(self, results: Sequence[ToolResult], calls: Message | None, *, stale: bool) -> list[Piece]:
+        builtin = {}
+        if self._has_builtin_tools and calls and calls.origin == self.model.platform and not stale:
+            builtin = self._builtin_calls(calls) if self._can_replay(calls) else {}
+        pieces, left_over = [], list[Text | Media]()
+        for result in results:
+            if call := builtin.get(result.call_id):
+                item, media = builtin_tools.client_output(call, result)
+                pieces.append(Piece("tool_result", b",", json_bytes(item), media=media))
+                # These outputs hold either text or one screenshot.
+                is_screen = call["type"] == "computer_call"
+                left_over += [
+                    part for part in result.content if part not in media and (is_screen or isinstance(part, Media))
+                ]
+            else:
+                fields = {"type": "function_call_output", "call_id": self.call_id(result.call_id)}
+                can_mark = self.can_mark(results)
+                pieces.append(
+                    self.result(fields, "output", result.content, is_error=result.is_error, can_mark=can_mark)
+                )
+        return pieces + self.message_pieces("tool_result", "user", left_over)
+
+    def _builtin_calls(self, message: Message) -> dict[str, dict[str, Any]]:
+        items = {call.id: parse_json(call.native) for call in message.calls if call.native}
+        return {
+            call_id: item | {"call_id": self.call_id(call_id)}
+            for call_id, item in items.items()
+            if builtin_tools.is_client_call(item)
+        }
 
     def assistant(self, message: Message, *, is_replayed: bool) -> list[Piece]:
-        # An item that keeps its id needs the reasoning that led to it, so they go back together or not at all.
-        is_replayed = is_replayed and all(map(self._can_return, message.blocks))
-        is_ours = message.origin == self.model.platform
+        is_replayed, is_ours = is_replayed and self._can_replay(message), message.origin == self.model.platform
         return [piece for block in message.blocks if (piece := self._item(block, is_ours, is_replayed))]
 
-    def _can_return(self, block: Block) -> bool:
-        """Reasoning that is only an id cannot be looked up, unless the provider has stored it."""
-        if not isinstance(block, Thinking) or self.options["store"]:
-            return True
-        item = json.loads(block.native)
-        return bool(item.get("encrypted_content") or item.get("content"))
+    def _can_replay(self, message: Message) -> bool:
+        """An item that keeps its id needs the reasoning that led to it, so they go back together or not at all.
+
+        Reasoning that is only an id cannot be looked up, unless the provider has stored it.
+        """
+        items = [json.loads(block.native) for block in message.blocks if isinstance(block, Thinking)]
+        return all(
+            item and (self.options["store"] or item.get("encrypted_content") or item.get("content")) for item in items
+        )
 
     def _item(self, block: Block, is_ours: bool, is_replayed: bool) -> Piece | None:
         match block:
             case ToolCall():
-                item = json.loads(block.native) if is_replayed and block.native else {"type": "function_call"}
-                item |= {"call_id": self.call_id(block.id), "name": block.name, "arguments": arguments(block)}
+                item = parse_json(block.native) if is_replayed and block.native else {"type": "function_call"}
+                if item["type"] != "function_call" and not self._has_builtin_tools:  # The model made the tool up.
+                    item = {"type": "function_call"}
+                item["call_id"] = self.call_id(block.id)
+                if item["type"] == "function_call":
+                    item |= {"name": portable_name(block.name), "arguments": arguments_text(block)}
                 return Piece("tool_use", b",", json_bytes(item))
             case Text() if is_replayed and block.native:
                 return Piece("text", b",", block.native.encode(errors="replace"))
             case Text() if block.text.strip():
+                # With its content as a string, a message needs no id or status.
                 phase = json.loads(block.native).get("phase") if is_ours and block.native else None
-                content = [{"type": "output_text", "text": block.text, "annotations": []}]
-                item = {"type": "message", "role": "assistant", "content": content}
+                item = {"type": "message", "role": "assistant", "content": block.text}
                 return Piece("text", b",", json_bytes(item | {"phase": phase} if phase else item))
             case Thinking() if is_replayed:
                 return Piece("thinking", b",", block.native.encode(errors="replace"))
