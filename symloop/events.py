@@ -131,6 +131,16 @@ class EpochStarted(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class HistoryEdited(Event):
+    """Parts of earlier messages are set aside, and the model no longer sees them. The transcript keeps them."""
+
+    reason: str
+    """What the provider rejected, such as "image", "thinking" or "overflow"; or "refused"; or "trim"."""
+    messages: tuple[int, ...]
+    """The positions of those messages in `session.messages`."""
+
+
+@dataclass(frozen=True, slots=True)
 class BudgetWarning(Event):
     """A pot is 80% used, or has no room for a step."""
 

@@ -25,7 +25,7 @@ from symloop.money import to_usd
 from symloop.preferences import PolicyLevels
 from symloop.providers import Provider
 from symloop.reporting import Reporter
-from symloop.session import Compaction, Epoch, Session, Step
+from symloop.session import Compaction, Edited, Epoch, Session, Step
 from symloop.store import Store
 from symloop.tools import Tool
 
@@ -156,9 +156,10 @@ class Conversation:
         """Save what has been added to the session."""
         await self.journal.save()
 
-    def history_was_edited(self) -> None:
-        """Call this after adding a record that changes earlier messages, so that they are encoded again."""
-        self._live.encoded = None
+    def edit(self, edit: Edited) -> None:
+        """Change earlier messages as the model sees them, and say so."""
+        self.session.append(edit)
+        self.reporter.emit(events.HistoryEdited, edit.reason, edit.positions)
 
     def cache(self) -> CacheDriver:
         """The session's cache planner, under as much of the policy as the model in use can honour."""

@@ -10,14 +10,14 @@ from __future__ import annotations
 import copy
 import hashlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from symloop.budget.bound import block_sizes
 from symloop.cache import Markers, Outline
 from symloop.messages import Message, Thinking, json_bytes
 from symloop.providers.wire import Piece, Wire
-from symloop.session import Step
+from symloop.session import Step, VisibleMessages
 
 _NOTHING_HASHED = hashlib.sha256()
 
@@ -50,6 +50,7 @@ class EncodedRequest:
         self.stale_messages = 0
         """How many leading messages come from an earlier epoch, and so are sent without their thinking."""
         self.call_ids: set[str] = set()
+        self._followed: VisibleMessages | None = None
         self._bytes = bytearray()
         self._block_ends = array("Q")
         self._marker_offsets = array("Q")
@@ -88,18 +89,18 @@ class EncodedRequest:
             return step.usage.input_tokens, self.totals[step.messages]
         return None
 
-    def follow(self, messages: Sequence[Message], count: int, note: Message | None = None) -> None:
-        """Become the request for the first `count` messages, and the note after them.
-
-        Only the end of the history is compared with what is encoded. After an edit further back, start a new branch.
-        """
+    def follow(self, messages: VisibleMessages, count: int, note: Message | None = None) -> None:
+        """Become the request for the first `count` messages, and the note after them."""
         kept = min(count, len(self.totals) - 1)
+        if messages is not self._followed:  # There was an edit. Otherwise only the end can differ.
+            kept = next((at for at in range(kept) if self.totals[at + 1].message is not messages[at]), kept)
+            self._followed = messages
         while kept and self.totals[kept].message is not messages[kept - 1]:
             kept -= 1
         if kept < len(self.totals) - 1:
             self._truncate(kept)
         for index in range(kept, count):
-            self._add_message(messages[index], stale=index < self.stale_messages)
+            self._add_message(messages[index], stale=index < self.stale_messages or index in messages.without_thinking)
         if note:
             self._add_message(note, stale=False)
 
@@ -132,7 +133,8 @@ class EncodedRequest:
 
     def _add_message(self, message: Message, *, stale: bool) -> None:
         last = self.totals[-1]
-        totals = self._add(last, self.wire.encode(message, last.last_sent, stale=stale), message)
+        pieces = self.wire.encode(message, last.last_sent, stale=stale) if message.blocks else ()
+        totals = self._add(last, pieces, message)
         if message.role == "assistant":
             self.call_ids.update([call.id for call in message.calls])
             if not stale and any(isinstance(block, Thinking) for block in message.blocks):

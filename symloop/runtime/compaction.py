@@ -55,7 +55,6 @@ async def compact_if_full(run: Run, *, is_overfull: bool = False) -> bool:
             conversation.summary_tries_left = 0  # The history only grows, so it will never fit.
             break
         if isinstance(session.log[-1], Compaction):
-            conversation.history_was_edited()
             session.drop_before(session.length - 1)
             return True
         conversation.summary_tries_left -= 1

@@ -10,7 +10,7 @@ from symloop.errors import ProviderError
 from symloop.messages import Block, Media, Text, ToolResult
 from symloop.providers.failures import TOO_LONG
 from symloop.runtime.run import Run
-from symloop.session import Revised
+from symloop.session import Edited, Replacement
 from symloop.tools import with_capped_text
 
 # Results shorter than this together are not what fills a window.
@@ -39,8 +39,8 @@ def revise_results(run: Run, error: ProviderError) -> bool:
         revised = tuple(with_capped_text(result, result.uncut or result.text, max_chars) for result in results)
     else:
         return False
-    run.session.append(Revised(revised))
-    run.conversation.history_was_edited()
+    at = max(position for position, message in enumerate(run.session.messages) if message.results)
+    run.conversation.edit(Edited("overflow", tuple(Replacement(at, n, (new,)) for n, new in enumerate(revised))))
     return True
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from symloop.messages import Media, Message, Opaque, Purpose, Stop, Text, Thinking, ToolCall, ToolResult
+from symloop.messages import Block, Media, Message, Opaque, Purpose, Stop, Text, Thinking, ToolCall, ToolResult
 from symloop.usage import Usage
 
 
@@ -64,9 +64,36 @@ class Withdrawn:
 
 @dataclass(frozen=True, slots=True)
 class Revised:
-    """The provider rejected the last tool results. The model sees these in their place."""
+    """How version 0.1 stored an edit of the last tool results: the model sees these in their place."""
 
     results: tuple[ToolResult, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Replacement:
+    """The model sees `blocks` in place of `session.messages[message].blocks[block]`. With none, that is left out."""
+
+    message: int
+    block: int
+    blocks: tuple[Block, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Edited:
+    """Changes earlier messages as the model sees them. The transcript keeps the originals.
+
+    Messages keep their positions. Thinking from the first changed message on is never sent again, and the cache is
+    written again from there.
+    """
+
+    reason: str
+    """A short label that holds no user's text, such as "image" or "trim"."""
+    replacements: tuple[Replacement, ...]
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """Where the changed messages are in `session.messages`, in order."""
+        return tuple(sorted({replacement.message for replacement in self.replacements}))
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +106,7 @@ class Compaction:
     planner: dict[str, Any] = field(repr=False)
 
 
-Record = Message | ToolResult | RunBegan | Epoch | Step | Paused | Withdrawn | Revised | Compaction
+Record = Message | ToolResult | RunBegan | Epoch | Step | Paused | Withdrawn | Revised | Edited | Compaction
 
 # These names are stored, so they outlive any renaming of the classes.
 STORED_TYPES: dict[str, Any] = {
@@ -96,5 +123,7 @@ STORED_TYPES: dict[str, Any] = {
     "paused": Paused,
     "withdrawn": Withdrawn,
     "revised": Revised,
+    "replacement": Replacement,
+    "edited": Edited,
     "compaction": Compaction,
 }

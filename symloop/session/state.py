@@ -9,11 +9,13 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import Never
 
 from symloop.errors import SessionError
 from symloop.messages import Message, Reply, ToolCall, ToolResult, json_bytes
 from symloop.money import to_usd
-from symloop.session.records import Compaction, Epoch, Paused, Record, Revised, RunBegan, Step, Withdrawn
+from symloop.session.records import Compaction, Edited, Epoch, Paused, Record, Revised, RunBegan, Step, Withdrawn
+from symloop.session.visible import READ_ONLY, VisibleMessages
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +41,7 @@ class Session:
         """Forget everything, to load the log from position `start`."""
         self.start = start
         self.log: list[Record] = []
-        self.messages: list[Message] = []
-        """What the model sees: everything since the last compaction."""
+        self._messages = VisibleMessages()
         self.run: RunBegan | None = None
         self.epoch: Epoch | None = None
         self.last_step: Step | None = None
@@ -58,6 +59,15 @@ class Session:
 
     def __str__(self) -> str:
         return self.id
+
+    @property
+    def messages(self) -> VisibleMessages:
+        """What the model sees: everything since the last summary, with any edits. It is a read-only list."""
+        return self._messages
+
+    @messages.setter
+    def messages(self, value: Never) -> None:
+        raise AttributeError(READ_ONLY)
 
     @property
     def length(self) -> int:
@@ -89,9 +99,11 @@ class Session:
 
     def full_output(self, call_id: str) -> str:
         """The whole text that a tool returned, also where the model saw it cut."""
-        for result in (*self._results.values(), *(each for said in reversed(self.messages) for each in said.results)):
-            if result.call_id == call_id:
-                return result.uncut or result.text
+        for record in reversed(self.log):
+            carried = record.messages if isinstance(record, Compaction) else ()
+            for result in (record, *(each for message in reversed(carried) for each in message.results)):
+                if isinstance(result, ToolResult) and result.call_id == call_id:
+                    return result.uncut or result.text
         raise SessionError(f"No result for call {call_id!r} since the last compaction. Read the stored transcript.")
 
     def extend(self, records: Iterable[Record]) -> None:
@@ -113,11 +125,13 @@ class Session:
             case Paused():
                 self._paused = record.call_ids
             case Withdrawn():
-                self.messages.pop()
+                list.pop(self._messages)
             case Revised():
-                self.messages[self._after_last_reply()] = Message("user", record.results)
+                list.__setitem__(self._messages, self._after_last_reply(), Message("user", record.results))
+            case Edited():
+                self._apply_edit(record)
             case Compaction():
-                self.messages = list(record.messages)
+                self._messages = VisibleMessages(record.messages)
                 self.run, self.pico = record.run, record.pico
                 self.epoch = self.last_step = self.last_reply = None
         self.log.append(record)
@@ -134,7 +148,7 @@ class Session:
     def _add_message(self, message: Message) -> None:
         if self._calls:
             raise SessionError(f"Tool calls {[call.id for call in self.open_calls]} need results before a message.")
-        self.messages.append(message)
+        list.append(self._messages, message)
         self._calls = {call.id: call for call in message.calls}
         self._turn_position = self.length
         is_reply = message.role == "assistant"
@@ -146,8 +160,14 @@ class Session:
         self._results[result.call_id] = result
         if len(self._results) == len(self._calls):
             # Results are logged as they finish, and sent in the order of the calls.
-            self.messages.append(Message("user", tuple(self._results[call_id] for call_id in self._calls)))
+            list.append(self._messages, Message("user", tuple(self._results[call_id] for call_id in self._calls)))
             self._calls, self._results, self._paused = {}, {}, ()
+
+    def _apply_edit(self, edit: Edited) -> None:
+        edited = self._messages.edited(edit)
+        if self._calls and edited[-1].calls != list(self._calls.values()):
+            raise SessionError("An edit cannot change tool calls that still wait for their results.")
+        self._messages = edited
 
     def _add_step(self, step: Step) -> None:
         if step.usage is not None:
