@@ -3,7 +3,7 @@
 from symloop.tools.answer import AnswerTool
 from symloop.tools.base import ClientTool, Context, Tool, Toolset, ToolsetUnavailable
 from symloop.tools.declarations import as_tool
-from symloop.tools.fitting import why_unusable
+from symloop.tools.fitting import fit_tools, why_unusable
 from symloop.tools.functions import FunctionTool, ToolSettings, tool
 from symloop.tools.output import to_result, with_capped_text
 from symloop.tools.partial import PartialAnswerReader
@@ -19,6 +19,7 @@ __all__ = [
     "Toolset",
     "ToolsetUnavailable",
     "as_tool",
+    "fit_tools",
     "to_result",
     "tool",
     "why_unusable",

@@ -8,5 +8,6 @@ keeps its bytes, and so its cache entry.
 
 from symloop.tools.fitting.names import plain_names
 from symloop.tools.fitting.portable import UnusableSchema, portable_schema, unusable_schema, why_unusable
+from symloop.tools.fitting.providers import fit_tools
 
-__all__ = ["UnusableSchema", "plain_names", "portable_schema", "unusable_schema", "why_unusable"]
+__all__ = ["UnusableSchema", "fit_tools", "plain_names", "portable_schema", "unusable_schema", "why_unusable"]
