@@ -1,7 +1,24 @@
-"""Budgets, and the decisions that keep them. Nothing here does I/O or reads a clock."""
+"""Budgets, and the decisions that keep them. Nothing here does I/O or reads a clock.
 
-from symloop.budget.balance import Balance, Exhausted, Limit
-from symloop.budget.pots import Budget, Pot, Scope
+A `Budget` is a limit as the user declares it. For one call it stands for a `Pot`, whose state is a `Balance`. Before
+the call a `HoldRequest` asks for its worst case, which is granted as a `Hold` and ended by a `Settlement`.
+"""
+
+from symloop.budget.balance import Balance, Limit
+from symloop.budget.pots import Budget, Pot
+from symloop.budget.refusal import Exhausted
 from symloop.budget.reservation import Hold, HoldRequest, Settlement
+from symloop.budget.scope import Scope, check_tags
 
-__all__ = ["Balance", "Budget", "Exhausted", "Hold", "HoldRequest", "Limit", "Pot", "Scope", "Settlement"]
+__all__ = [
+    "Balance",
+    "Budget",
+    "Exhausted",
+    "Hold",
+    "HoldRequest",
+    "Limit",
+    "Pot",
+    "Scope",
+    "Settlement",
+    "check_tags",
+]

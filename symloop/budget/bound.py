@@ -35,6 +35,7 @@ class Allowance:
 
     @property
     def amount(self) -> Amount:
+        """The allowance in the ledger's units."""
         return Amount(to_pico(parse_usd(self.usd)), self.tokens)
 
 
@@ -49,6 +50,7 @@ def block_sizes(encoded_bytes: int, media: Sequence[Media], rules: Rules) -> tup
 
 
 def counted_bound(counted_tokens: int) -> int:
+    """A bound on a prompt that the provider has counted."""
     return math.ceil(counted_tokens * COUNT_MARGIN) + COUNT_MARGIN_TOKENS
 
 
@@ -61,6 +63,7 @@ class Tariff(NamedTuple):
     """What the request can add, whatever its size and its output limit."""
 
     def of(self, input_tokens: int, output_tokens: int) -> Amount:
+        """The most that a call of this size can cost."""
         tokens = input_tokens + output_tokens + self.extra.tokens
         if self.input is None or self.output is None or self.extra.pico is None:
             return Amount(None, tokens)
@@ -68,6 +71,7 @@ class Tariff(NamedTuple):
 
     @property
     def per_output_token(self) -> Amount:
+        """What each token of the output limit adds to a hold."""
         return Amount(self.output, 1)
 
 

@@ -6,14 +6,16 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from symloop.budget.pot_keys import escape, pot_key
+from symloop.budget.scope import TAG_NAME_RULE, Scope, is_tag_name
 from symloop.errors import ConfigError
 from symloop.money import Dollars, parse_usd, to_pico, to_usd
 
-Per = Literal["run", "session", "user"]
+Per = str
+"""One of "run", "session", "user" or the name of a tag."""
 Period = Literal["day", "month"]
 
 MAX_TOKENS = 10**18
@@ -22,30 +24,26 @@ MAX_NAME_LENGTH = 200
 _live: WeakValueDictionary[str, Budget] = WeakValueDictionary()
 
 
-class Scope(NamedTuple):
-    """Whom a call is for. `durable` says whether the store outlives the process."""
-
-    run: str
-    session: str
-    user: str | None
-    durable: bool
-
-
 @dataclass(frozen=True, slots=True)
 class Pot:
-    """One balance that a call is charged to. A named pot's limits here only seed those in the store."""
+    """One balance that a call is charged to. For a named budget the limits here are those in the code."""
 
     key: str
     limit_pico: int | None
     limit_tokens: int | None
-    budget: Budget = field(compare=False)
+    budget: Budget | None = field(default=None, compare=False)
+    """The budget that it stands for, where this process has one."""
 
 
 class Budget:
     """A limit in dollars, tokens or both.
 
-    One object is one pot. `per` makes a pot for each run, session or user, and `period` one for each UTC day or
-    month. Processes share a budget by `name`: the first to use it stores the limit, and code never changes it again.
+    `per` makes a pot for each run, session, user or value of a tag, and `period` one for each UTC day or month.
+    Agents and processes share a budget by `name`. Its limit is then kept in the store, where code can lower it and
+    only an operator can raise it.
+
+    Without a name, a budget that is divided by user, tag or period belongs to the name of its agent. So does one that
+    is declared on an agent with a database. Any other object is a pot of its own.
     """
 
     def __init__(
@@ -60,8 +58,11 @@ class Budget:
             raise ConfigError('A budget needs a limit. Give usd, tokens or both, such as Budget(usd="0.50").')
         if name is not None and not (isinstance(name, str) and name.strip() and len(name) <= MAX_NAME_LENGTH):
             raise ConfigError(f"name={name!r:.60} cannot name a budget. Use text of 1 to {MAX_NAME_LENGTH} characters.")
-        if per not in (None, "run", "session", "user"):
-            raise ConfigError(f'per={per!r} is not known. Use "run", "session" or "user", or leave it out.')
+        if per not in (None, "run", "session", "user") and not is_tag_name(per):
+            raise ConfigError(
+                f'per={per!r} is not known. Use "run", "session", "user" or the name of a tag, or leave it out. '
+                f"{TAG_NAME_RULE}"
+            )
         if period not in (None, "day", "month"):
             raise ConfigError(f'period={period!r} is not known. Use "day" or "month", or leave it out.')
         self._pico, self._tokens = parse_limits(usd, tokens)
@@ -69,17 +70,21 @@ class Budget:
         self.per = per
         self.period = period
         self.id = os.urandom(12).hex()
+        self._agent: str | None = None
 
     @property
     def usd(self) -> Decimal | None:
+        """The limit in dollars, if it has one."""
         return to_usd(self._pico)
 
     @property
     def tokens(self) -> int | None:
+        """The limit in tokens, if it has one."""
         return self._tokens
 
     @property
     def needs_store(self) -> bool:
+        """Whether this budget makes no sense unless it is kept in a store."""
         return self.name is not None or self.period is not None
 
     def top_up(self, usd: Dollars | None = None, tokens: int | None = None) -> None:
@@ -91,31 +96,56 @@ class Budget:
             )
         self._pico, self._tokens = topped_up(self._pico, self._tokens, usd, tokens)
 
+    def belong_to(self, agent: str) -> str:
+        """Give this budget to an agent's name, unless it has one already, and return the name that it has.
+
+        One object that several agents use stays one budget, under the name of the first.
+        """
+        self._agent = self._agent or agent
+        return self._agent
+
     def pot(self, scope: Scope, now: float) -> Pot:
-        scope_id = getattr(scope, self.per) if self.per else ""
-        if self.per == "user" and not scope_id:
-            raise ConfigError(f"{self!r} is kept for each user, but this run has none. Pass user=... with the call.")
-        if self.name is not None:
-            identity = f"name={escape(self.name)}"
-        elif self.per in ("run", "session") or (scope.durable and (self.per or self.period)):
-            identity = ""  # A resumed run or a restarted process makes a new object, and must find the same pot.
-        else:
-            identity = f"object={self.id}"
-        return Pot(pot_key(self.per, scope_id, identity, self.period, now), self._pico, self._tokens, self)
+        """The pot that a call is charged to. Raises `ConfigError` if the call lacks the user or tag that it is for."""
+        key = pot_key(self.per, self._owner_in(scope), self._identity_in(scope), self.period, now)
+        return Pot(key=key, limit_pico=self._pico, limit_tokens=self._tokens, budget=self)
 
     def to_json(self) -> dict[str, Any]:
+        """This budget as a session keeps it, so that a resumed run is still under it."""
         _live.setdefault(self.id, self)
-        return {"id": self.id, **self._arguments()}
+        return {"id": self.id, "agent": self._agent, **self._arguments()}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Budget:
         """The budget that was saved: the very object if this process still has it, so that its top-ups count."""
-        budget = cls(**{key: value for key, value in saved.items() if key != "id"})
-        budget.id = saved["id"]
+        budget = cls(**{key: saved.get(key) for key in ("usd", "tokens", "name", "per", "period")})
+        budget.id, budget._agent = saved["id"], saved.get("agent")
         return _live.setdefault(budget.id, budget)
 
     def __repr__(self) -> str:
         return f"Budget({', '.join(f'{key}={value!r}' for key, value in self._arguments().items())})"
+
+    def _owner_in(self, scope: Scope) -> str:
+        if self.per is None:
+            return ""
+        if self.per in ("run", "session"):
+            return scope.run if self.per == "run" else scope.session
+        if owner := scope.user if self.per == "user" else scope.tags.get(self.per):
+            return owner
+        argument = "user=..." if self.per == "user" else f'tags={{"{self.per}": ...}}'
+        raise ConfigError(
+            f"{self!r} is kept for each {self.per}, but this run has none. Pass {argument} with the call."
+        )
+
+    def _identity_in(self, scope: Scope) -> str:
+        """The part of a pot's key that tells this budget from others."""
+        if self.name is not None:
+            return f"name={escape(self.name)}"
+        if self.per in ("run", "session"):
+            return ""  # A resumed run may bring a new object, and must find the same pot.
+        is_divided = bool(self.per or self.period)
+        if scope.agent is not None and (is_divided or (scope.declared and scope.durable)):
+            return f"agent={escape(self.belong_to(scope.agent))}"
+        return "" if is_divided and scope.durable else f"object={self.id}"
 
     def _arguments(self) -> dict[str, Any]:
         usd = None if self.usd is None else f"{self.usd:f}"
@@ -133,6 +163,7 @@ def parse_limits(usd: Dollars | None, tokens: int | None) -> tuple[int | None, i
 def topped_up(
     limit_pico: int | None, limit_tokens: int | None, usd: Dollars | None, tokens: int | None
 ) -> tuple[int | None, int | None]:
+    """The two limits, each raised by the amount that is given for it."""
     if usd is None and tokens is None:
         raise ConfigError("A top-up needs an amount. Give usd, tokens or both.")
     pico, tokens = parse_limits(usd, tokens)

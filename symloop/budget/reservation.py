@@ -5,13 +5,15 @@ A hold is granted only if, in every pot, spent + uncertain + held + the hold + `
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from symloop.budget.balance import HELD, SPENT, UNCERTAIN, Balance, Exhausted
+from symloop.budget.balance import Balance
 from symloop.budget.pots import Pot
+from symloop.budget.refusal import Exhausted
+from symloop.budget.scope import NO_TAGS
 from symloop.errors import ConfigError
-from symloop.money import Amount
+from symloop.money import NOTHING, Amount
 from symloop.usage import Usage
 
 
@@ -31,9 +33,21 @@ class HoldRequest(NamedTuple):
     request_hash: Callable[[int], str]
     """The hex SHA-256 of the body for a granted output limit. Called from any thread."""
     wait: bool = True
+    """Whether to wait when only other holds are in the way."""
+    agent: str = ""
+    """This and the fields after it label the call in the ledger and in spend reports."""
+    user: str | None = None
+    session: str | None = None
+    tags: Mapping[str, str] = NO_TAGS
+
+    def amount_for(self, output_tokens: int) -> Amount:
+        """The worst case under this output limit."""
+        return self.fixed.plus(self.per_output_token, output_tokens)
 
 
 class Hold(NamedTuple):
+    """Money and tokens reserved for one request, which may be sent with an output limit of `output_tokens`."""
+
     id: str
     amount: Amount
     output_tokens: int
@@ -48,6 +62,10 @@ class Settlement(NamedTuple):
     amount: Amount
     usage: Usage | None = None
     reason: str = ""
+    unconfirmed: Amount = NOTHING
+    """For a settled call: what stays charged as uncertain on top of `amount`, until it is reconciled."""
+    saved_pico: int = 0
+    """How much more the call would have cost with no cache. It is negative when the call mostly wrote to it."""
 
 
 def distinct(pots: Iterable[Pot]) -> tuple[Pot, ...]:
@@ -56,34 +74,50 @@ def distinct(pots: Iterable[Pot]) -> tuple[Pot, ...]:
     for pot in pots:
         twin = by_key.setdefault(pot.key, pot)
         if twin is not pot:
-            pico, tokens = _least(pot.limit_pico, twin.limit_pico), _least(pot.limit_tokens, twin.limit_tokens)
-            by_key[pot.key] = Pot(pot.key, pico, tokens, pot.budget)
+            by_key[pot.key] = Pot(
+                key=pot.key,
+                limit_pico=tighter_limit(pot.limit_pico, twin.limit_pico),
+                limit_tokens=tighter_limit(pot.limit_tokens, twin.limit_tokens),
+                budget=pot.budget,
+            )
     return tuple(by_key.values())
 
 
-def grant(ask: HoldRequest, balances: Sequence[Balance]) -> tuple[int, list[str]]:
-    """The output limit that every pot can afford, and the pots where other holds must end first."""
-    output_tokens = ask.max_output_tokens
-    floor = min(ask.min_output_tokens, output_tokens)
+def grant(request: HoldRequest, balances: Sequence[Balance]) -> tuple[int, list[str]]:
+    """The output limit that every pot can afford, and the pots where other holds must end first.
+
+    Raises `Exhausted` if a pot could not afford the smallest output limit even with no other hold.
+    """
+    output_tokens = request.max_output_tokens
+    fewest_tokens = min(request.min_output_tokens, output_tokens)
     rooms = []
     for balance in balances:
-        for unit, limit in enumerate((balance.limit_pico, balance.limit_tokens)):
+        held, spent, uncertain = balance.totals
+        for unit, limit in (("pico", balance.limit_pico), ("tokens", balance.limit_tokens)):
             if limit is None:
                 continue
-            fixed, each, keep_free = ask.fixed[unit], ask.per_output_token[unit], ask.keep_free[unit]
-            if fixed is None or each is None or keep_free is None:
+            fixed, per_token = getattr(request.fixed, unit), getattr(request.per_output_token, unit)
+            keep_free = getattr(request.keep_free, unit)
+            if fixed is None or per_token is None or keep_free is None:
                 raise ConfigError(
-                    f"The {balance.label} is in dollars, but {ask.model} has no known price. Give it with "
+                    f"The {balance.label} is in dollars, but {request.model} has no known price. Give it with "
                     "`symloop.register_model(name, prices=Prices.per_million(...))`, or limit tokens instead."
                 )
-            room = limit - balance.totals[SPENT + unit] - balance.totals[UNCERTAIN + unit] - keep_free - fixed
-            if room < each * floor:
-                raise Exhausted(balance)
-            if each:
-                output_tokens = min(output_tokens, room // each)
-            rooms.append((balance.pot, room - balance.totals[HELD + unit], each))
-    return output_tokens, [pot for pot, room, each in rooms if room < each * output_tokens]
+            room_for_output = limit - getattr(spent, unit) - getattr(uncertain, unit) - keep_free - fixed
+            if room_for_output < per_token * fewest_tokens:
+                raise refusal(request, balance)
+            if per_token:
+                output_tokens = min(output_tokens, room_for_output // per_token)
+            rooms.append((balance.pot, room_for_output - getattr(held, unit), per_token))
+    return output_tokens, [pot for pot, room, per_token in rooms if room < per_token * output_tokens]
 
 
-def _least(left: int | None, right: int | None) -> int | None:
+def refusal(request: HoldRequest, balance: Balance) -> Exhausted:
+    """The error for a request that does not fit in a pot."""
+    smallest = request.amount_for(min(request.min_output_tokens, request.max_output_tokens))
+    return Exhausted(balance, needed=smallest.plus(request.keep_free))
+
+
+def tighter_limit(left: int | None, right: int | None) -> int | None:
+    """The lower of two limits, of which None is no limit."""
     return right if left is None else left if right is None else min(left, right)

@@ -1,12 +1,19 @@
-"""Where the ledger, sessions and settings are kept: in memory, in SQLite or in PostgreSQL."""
+"""Where the ledger, sessions and documents are kept: in memory, in SQLite or in PostgreSQL.
 
-from symloop.store.audit import Report
-from symloop.store.base import Store
-from symloop.store.chain import LedgerEntry
-from symloop.store.keys import Keys, read_public_keys
-from symloop.store.memory import MemoryStore
-from symloop.store.postings import HoldInfo
-from symloop.store.sessions import Append, Lease, SessionInfo, SessionKey
+`Store` (base.py) is what callers use. It passes each call to one of three parts, which are written once for every
+database: ledger/, sessions/ and documents.py. They keep the rows that rows.py defines, through the transactions of one
+of the backends/. signing/ signs the ledger's entries, and migrations/ brings an older database up to date.
+"""
+
+from symloop.store.base import MemoryStore, Store
+from symloop.store.ledger.audit import Report
+from symloop.store.ledger.receipts import Receipt
+from symloop.store.ledger.reconciling import Reconciliation
+from symloop.store.ledger.spend import Spend
+from symloop.store.rows import HoldInfo
+from symloop.store.sessions.values import Append, Lease, SessionInfo, SessionKey, SessionSummary
+from symloop.store.signing.chain import LedgerEntry
+from symloop.store.signing.keys import Keys, read_public_keys
 from symloop.store.urls import open_store
 
 __all__ = [
@@ -16,9 +23,13 @@ __all__ = [
     "Lease",
     "LedgerEntry",
     "MemoryStore",
+    "Receipt",
+    "Reconciliation",
     "Report",
     "SessionInfo",
     "SessionKey",
+    "SessionSummary",
+    "Spend",
     "Store",
     "open_store",
     "read_public_keys",

@@ -1,31 +1,112 @@
-"""The store as callers see it, with what an operator does: limits, balances, corrections and audits."""
+"""The store as callers see it. Each method passes the call to the part of the store that does the work."""
 
 from __future__ import annotations
 
 import asyncio
-from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from heapq import merge
-from itertools import islice
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from functools import partial
 from types import EllipsisType
+from typing import Any
 
-from symloop.budget import Balance, Budget, Limit, Settlement
-from symloop.budget.pot_keys import escape, is_current, parts_of, pot_key
-from symloop.budget.pots import Per, Period, parse_limits, topped_up
+from symloop.budget import Balance, Budget, Hold, HoldRequest, Limit, Settlement
+from symloop.budget.pot_keys import escape
+from symloop.budget.pots import Per, Period
 from symloop.errors import ConfigError
-from symloop.money import Amount, Dollars, to_usd
-from symloop.store import postings
-from symloop.store.audit import Report, audit
-from symloop.store.chain import LedgerEntry
-from symloop.store.engine import LAST_POSITION, Transaction
-from symloop.store.keys import parse_public_key
-from symloop.store.ledger import Ledger
-from symloop.store.postings import LIMIT, OPEN, POT, UNCERTAIN, HoldInfo, limit_key
-from symloop.store.sessions import Sessions
+from symloop.money import Amount, Dollars
+from symloop.store.backends.backend import LAST_POSITION, Backend
+from symloop.store.backends.memory import MemoryBackend
+from symloop.store.documents import DocumentKey, Documents
+from symloop.store.ledger import entries
+from symloop.store.ledger.audit import Report
+from symloop.store.ledger.balances import list_balances
+from symloop.store.ledger.holds import Holds
+from symloop.store.ledger.limits import Limits
+from symloop.store.ledger.receipts import Receipt, Receipts
+from symloop.store.ledger.reconciling import Reconciler, Reconciliation
+from symloop.store.ledger.recovery import Recovery
+from symloop.store.ledger.spend import Day, Spend, SpendTotals
+from symloop.store.rows import HoldInfo
+from symloop.store.sessions.catalog import Order, SessionCatalog
+from symloop.store.sessions.log import SessionLog
+from symloop.store.sessions.values import Append, Lease, SessionInfo, SessionKey
+from symloop.store.signing.chain import LedgerEntry
+from symloop.store.waiting import Queues
+
+MEMORY_SESSION_BYTES = 128 * 2**20
 
 
-class Store(Ledger, Sessions):
-    """A ledger, sessions and settings. Any thread and any event loop may use it."""
+class Store:
+    """A ledger, sessions and documents in one database. Any thread and any event loop may use it.
+
+    Get one from `open_store`.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.durable = backend.durable
+        """Whether what is stored outlives the process."""
+        self.where = backend.where
+        """The database, in words that hold no password."""
+        self._queues = Queues(backend)
+        self._limits = Limits(backend)
+        self._recovery = Recovery(backend, self._queues)
+        self._holds = Holds(backend, queues=self._queues, limits=self._limits, recovery=self._recovery)
+        self._receipts = Receipts(backend)
+        self._spend = SpendTotals(backend)
+        self._reconciler = Reconciler(backend, self._spend)
+        self._session_log = SessionLog(backend, self._queues)
+        self._catalog = SessionCatalog(backend, self._queues)
+        self._documents = Documents(backend)
+
+    # Paying for a call
+
+    async def reserve(self, request: HoldRequest, log: Append | None = None, *, log_if_refused: bool = True) -> Hold:
+        """Hold the worst case in every pot, waiting in turn if only other holds are in the way.
+
+        Raises `Exhausted` if it can never fit. `log` is saved first, whether or not the hold is granted, unless
+        `log_if_refused` is false: then it is saved only together with the hold.
+        """
+        return await self._holds.reserve(request, log, log_if_refused=log_if_refused)
+
+    async def settle(self, hold: Hold, settlement: Settlement, log: Append | None = None) -> tuple[Balance, ...]:
+        """End a hold and save `log`, together, and return the balances of the hold's pots.
+
+        It waits out an outage or a full disk. If the caller is cancelled, the write goes on in the background, and a
+        task that was already being cancelled may get no balances. A failure of the log does not lose the charge.
+        """
+        balances = await self._holds.settle(hold, settlement, log)
+        self._spend.note_settlement()
+        return balances
+
+    async def attach_receipt(
+        self, key: tuple[str, ...], holds: Sequence[Hold], receipt: Any, *, expires_in_s: float
+    ) -> None:
+        """Keep holds open even if this process dies, with the JSON that another needs to collect their results.
+
+        Attaching to the same key again replaces the JSON and the expiry, and adds the holds. Those that are still
+        open at the expiry become uncertain charges.
+        """
+        await self._receipts.attach(key, holds, receipt, expires_in_s=expires_in_s)
+
+    async def adopt_receipts(self, prefix: tuple[str, ...]) -> list[Receipt]:
+        """Take over the receipts whose keys start with `prefix`, apart from those of other living processes."""
+        return await self._receipts.adopt(prefix)
+
+    async def drop_receipt(self, key: tuple[str, ...]) -> None:
+        """Forget a receipt. Any of its holds that is still open becomes an ordinary hold of this process."""
+        await self._receipts.drop(key)
+
+    def forget_with(self, owner: object, *, run: str | None = None, session: str | None = None) -> None:
+        """Let the memory store drop a run's or a session's pots once `owner` is garbage collected."""
+        for per, scope_id in (("run", run), ("session", session)):
+            if scope_id is not None:
+                self.backend.forget_with(owner, f"{per}={escape(scope_id)}")
+
+    # Named limits
+
+    async def declare(self, budget: Budget) -> None:
+        """Store a named budget's limit now, or lower it if the code has. Otherwise its first call does that."""
+        await self._limits.declare(budget)
 
     async def set_limit(
         self,
@@ -38,159 +119,220 @@ class Store(Ledger, Sessions):
         period: Period | EllipsisType | None = ...,
     ) -> Limit:
         """Create or change a named limit, or one user's. What is left out stays as it is, and None removes it."""
-        if user is not None and (per, period) != (..., ...):
-            raise ConfigError("per and period belong to the whole budget. Set them without a user.")
-
-        def change(old: Limit | None) -> Limit:
-            old = old or Limit(name, None, None, None, None, None)
-            new = Budget(
-                to_usd(old.limit_pico) if usd is ... else usd,
-                old.limit_tokens if tokens is ... else tokens,
-                name,
-                old.per if per is ... else per,
-                old.period if period is ... else period,
-            )
-            if new.usd is None and new.tokens is None:
-                raise ConfigError(f"Budget {name!r} would have no limit. Give usd, tokens or both.")
-            return Limit(name, user, new.per, new.period, *parse_limits(new.usd, new.tokens))
-
-        return await self._change_limit(name, user, change, "set")
+        return await self._limits.set(name, user=user, usd=usd, tokens=tokens, per=per, period=period)
 
     async def top_up(
         self, name: str, *, user: str | None = None, usd: Dollars | None = None, tokens: int | None = None
     ) -> Limit:
         """Raise a named limit, or one user's, by this much. A periodic limit stays raised in later periods."""
+        return await self._limits.top_up(name, user=user, usd=usd, tokens=tokens)
 
-        def change(old: Limit | None) -> Limit:
-            if old is None:
-                raise ConfigError(f"The store has no budget named {name!r}. Create it with `symloop budget set`.")
-            return Limit(name, user, old.per, old.period, *topped_up(old.limit_pico, old.limit_tokens, usd, tokens))
-
-        return await self._change_limit(name, user, change, "top_up")
+    async def remove_limit(self, name: str, *, user: str) -> bool:
+        """Remove a user's own limit, so that the one for everyone applies again. False if there was none."""
+        return await self._limits.remove(name, user=user)
 
     async def limits(self, name: str | None = None) -> list[Limit]:
         """Named limits, each followed by those of single users."""
-        prefix = LIMIT if name is None else limit_key(name)
-        return await self._run(lambda tx: [limit for _, limit in tx.scan(prefix, Limit)])
+        return await self._limits.stored(name)
+
+    # Reading and correcting the ledger
 
     async def balances(
-        self, *, name: str | None = None, user: str | None = None, past: bool = False, after: str = "", limit: int = 100
+        self,
+        *,
+        name: str | None = None,
+        user: str | None = None,
+        past: bool = False,
+        after: str = "",
+        limit: int | None = 100,
     ) -> list[Balance]:
         """Pots in the order of their keys, from the one `after`. `past` adds the days and months that are over."""
-        await self._reap()
-        wanted = {field: escape(value) for field, value in (("user", user), ("name", name)) if value is not None}
+        await self._recovery.run()
+        return await self.backend.run(partial(list_balances, name=name, user=user, past=past, after=after, limit=limit))
 
-        def work(tx: Transaction) -> list[Balance]:
-            prefix = POT if user is None else f"{POT}user={wanted['user']}"
-            rows = tx.scan(prefix, Balance, POT + after, "" if name is None else f"name={wanted['name']}")
-            unused = sorted(pot for pot in _unused_pots(tx, user) if pot.pot > after)
-            found = (
-                postings.with_stored_limit(tx, balance)
-                for balance in merge((row._replace(totals=tuple(row.totals)) for _, row in rows), unused)
-                if wanted.items() <= parts_of(balance.pot).items() and (past or is_current(balance.pot, tx.now))
-            )
-            return list(islice(found, limit))
-
-        return await self._run(work)
-
-    async def holds(self, *, uncertain: bool = False, after: str = "", limit: int = 100) -> list[HoldInfo]:
+    async def holds(self, *, uncertain: bool = False, after: str = "", limit: int | None = 100) -> list[HoldInfo]:
         """The open holds, or the uncertain ones, from the id `after`."""
-        await self._reap()
-        prefix = UNCERTAIN if uncertain else OPEN
-        return await self._run(
-            lambda tx: [hold for _, hold in islice(tx.scan(prefix, HoldInfo, prefix + escape(after)), limit)]
-        )
+        await self._recovery.run()
+        return await self.backend.run(partial(entries.list_holds, uncertain=uncertain, after=after, limit=limit))
+
+    async def spend(
+        self, by: str = "model", *, since: Day = None, until: Day = None, user: str | None = None
+    ) -> list[Spend]:
+        """What was spent by "model", "agent", "user", "session", "day" or a tag's name, the dearest first.
+
+        `since` and `until` are UTC days, both included, and `user` keeps one user's calls. Days come in their order.
+        """
+        await self._recovery.run()
+        return await self._spend.report(by, since=since, until=until, user=user)
+
+    async def tag_names(self) -> list[str]:
+        """The names of the tags that calls have had."""
+        return await self._spend.tag_names()
 
     async def reconcile(self, hold_id: str, *, usd: Dollars | None = None, tokens: int | None = None) -> Amount:
         """Settle an uncertain hold at what the provider billed. A unit that is left out stays as it was charged."""
-        pico, tokens = parse_limits(usd, tokens)
-        await self._reap()
+        await self._recovery.run()
+        return await self._reconciler.one(hold_id, usd=usd, tokens=tokens)
 
-        def find(tx: Transaction) -> HoldInfo:
-            if hold := tx.get(UNCERTAIN + escape(hold_id), HoldInfo):
-                return hold
-            raise ConfigError(f"No uncertain hold has the id {hold_id!r}. It is unknown, still open or settled.")
+    async def reconcile_all(
+        self, *, usd: Dollars, since: Day = None, until: Day = None, model: str | None = None, dry_run: bool = False
+    ) -> Reconciliation:
+        """Settle the uncertain charges of some UTC days and a model, so that the ledger agrees with an invoice.
 
-        def work(tx: Transaction) -> Amount:
-            hold = find(tx)
-            amount = Amount(hold.pico if pico is None else pico, hold.tokens if tokens is None else tokens)
-            postings.post_settlement(tx, hold_id, Settlement("settled", amount, reason="reconciled"))
-            return amount
-
-        return await self._run(work, (await self._run(find)).locks, (), "unless it may have committed")
+        `usd` is the invoice's whole figure for those days and that model. What settled calls do not explain is shared
+        among the uncertain charges, in proportion to their size. `model` may be "anthropic:" for all of one provider.
+        """
+        await self._recovery.run()
+        return await self._reconciler.together(usd=usd, since=since, until=until, model=model, dry_run=dry_run)
 
     async def entries(
         self, *, after: int = 0, before: int = LAST_POSITION, limit: int = 100, newest_first: bool = False
     ) -> list[LedgerEntry]:
         """A page of the entries between two positions."""
-        return await self._run(lambda tx: tx.entries(after, before, max(limit, 0), newest_first))
+        return await self.backend.run(
+            lambda tx: tx.entries(after=after, before=before, limit=max(limit, 0), newest_first=newest_first)
+        )
 
-    async def export(self) -> AsyncIterator[LedgerEntry]:
+    def export(self) -> AsyncIterator[LedgerEntry]:
         """Every entry, oldest first, in bounded memory."""
-        # An entry can commit after one with a later position. A snapshot has none of those pending.
-        end = await asyncio.to_thread(self._last_position)
-        after = 0
-        while page := await self.entries(after=after, before=end + 1, limit=1000):
-            for entry in page:
-                yield entry
-            after = page[-1].position
+        return entries.export(self.backend)
 
     async def verify(self, *, keys: Iterable[str] | None = None, head: str | None = None) -> Report:
-        """Check every entry and recompute every balance. It writes nothing.
+        """Check every entry and recompute every balance. It adds no entry.
 
         `keys` are the public keys to trust, in place of this host's. `head` comes from an earlier report.
         """
+        return await asyncio.to_thread(entries.verify, self.backend, keys=keys, head=head)
 
-        def check() -> Report:
-            trusted = self._trusted_keys() if keys is None else {parse_public_key(key, "A key") for key in keys}
-            with self._snapshot() as snapshot:
-                return audit(snapshot, trusted, head)
+    async def rotate_key(self) -> str:
+        """Sign with a new key from now on, and return its public key."""
+        return await self.backend.rotate_key()
 
-        return await asyncio.to_thread(check)
+    # Sessions
+
+    async def open_session(
+        self, key: SessionKey, *, agent: str, create: bool, known: tuple[str, int] | None = None, wait_s: float
+    ) -> Lease:
+        """Take a session's lease, waiting in turn for up to `wait_s`.
+
+        `known` is the uid and length that the caller has: if they match, only later records are read.
+        """
+        return await self._session_log.open(key, agent=agent, create=create, known=known, wait_s=wait_s)
+
+    async def append(self, log: Append) -> None:
+        """Save records. Like `settle`, it waits out an outage, and goes on in the background if it is cancelled."""
+        await self._session_log.append(log)
+
+    async def close_session(self, lease: Lease, log: Append | None = None, *, drop_if_empty: bool = False) -> None:
+        """Save `log` and give up the lease, whatever else happens. `drop_if_empty` deletes a session with no record.
+
+        In an outage it raises `StoreError`, and both are done in the background when the database is back.
+        """
+        await self._session_log.close(lease, log, drop_if_empty=drop_if_empty)
+
+    async def read_session(self, key: SessionKey) -> list[bytes] | None:
+        """Every record, those before the checkpoint too. It needs no lease."""
+        return await self._session_log.read(key)
+
+    async def session_info(self, key: SessionKey) -> SessionInfo | None:
+        """What a list shows of one session, or None if there is no such session."""
+        return await self._catalog.info(key)
+
+    async def list_sessions(self, owner: str | None = None, limit: int = 100, offset: int = 0) -> list[SessionInfo]:
+        """One owner's sessions, or everyone's with None; the last written first."""
+        return await self._catalog.newest(owner, limit=limit, offset=offset)
+
+    async def find_sessions(
+        self,
+        owner: str | None = None,
+        *,
+        text: str = "",
+        order: Order = "updated",
+        waiting_only: bool = False,
+        limit: int = 100,
+        offset: int = 0,
+    ) -> tuple[list[SessionInfo], int]:
+        """A page of the sessions whose id or title has each word of `text`, in any case, and how many there are."""
+        return await self._catalog.find(
+            owner, text=text, order=order, waiting_only=waiting_only, limit=limit, offset=offset
+        )
+
+    async def stored_bytes(self, owner: str) -> int:
+        """The size of a user's sessions and documents, for a quota."""
+        return await self._catalog.stored_bytes(owner)
+
+    async def delete_session(self, key: SessionKey) -> bool:
+        """Delete a session and its documents, even while it is open. Its charges stay in the ledger."""
+        return await self._catalog.delete(key)
+
+    async def delete_sessions(self, *, older_than_s: float | None = None, owner: str | None = None) -> int:
+        """Delete the sessions last written over so long ago, or one owner's, or those that are both, and count them.
+
+        With `older_than_s`, a session that is in use is spared.
+        """
+        return await self._catalog.delete_many(owner=owner, older_than_s=older_than_s)
+
+    async def delete_user(self, user: str) -> int:
+        """Delete all of a user's sessions and documents, and count the sessions. Their charges and limits stay."""
+        if not user:
+            raise ConfigError("Give the id of the user to delete.")
+        deleted = await self._catalog.delete_many(owner=user, older_than_s=None)
+        await self._documents.delete_all(("session", user))
+        await self.delete_documents(("user", user))
+        return deleted
+
+    # Documents
+
+    async def get_documents(self, *keys: DocumentKey) -> list[Any | None]:
+        """The JSON documents with these keys, and None for each that is missing."""
+        return await self._documents.get(keys)
+
+    async def update_document(self, key: DocumentKey, change: Callable[[Any | None], Any | None]) -> Any | None:
+        """Replace a JSON document with `change(it)`, atomically; None deletes. `change` runs in any thread.
+
+        A key that starts with `("session", user or "", id)` or `("user", user)` is deleted with that session or user.
+        """
+        return await self._documents.update(key, change)
+
+    async def list_documents(
+        self, prefix: DocumentKey, *, after: DocumentKey | None = None, limit: int = 100
+    ) -> list[tuple[DocumentKey, Any]]:
+        """A page of the documents whose keys start with `prefix`, each with its key, from the key `after`."""
+        return await self._documents.page(prefix, after, limit)
+
+    async def delete_documents(self, prefix: DocumentKey) -> None:
+        """Delete the documents whose keys start with `prefix`."""
+        await self._documents.delete_all(prefix)
+        await self.backend.erase_deleted()
+
+    # The database
 
     async def ping(self) -> None:
         """Raise `StoreError` unless the store answers."""
-        await self._run(lambda tx: tx.entries(0, 0, 1, False))
+        await self.backend.run(lambda tx: tx.get("", HoldInfo))
 
-    def forget_with(self, owner: object, *, run: str | None = None, session: str | None = None) -> None:
-        """Let the memory store drop a run's or a session's pots once `owner` is collected."""
-
-    @abstractmethod
-    async def rotate_key(self) -> str:
-        """Sign with a new key from now on, and return its public key."""
-
-    @abstractmethod
     async def close(self) -> None:
-        """Finish what is queued and let go of threads and connections. Using the store again opens it again."""
+        """Finish what is queued and let go of threads and connections. Using the store again opens it again.
 
-    @abstractmethod
-    def _trusted_keys(self) -> set[str]: ...
-
-    def _last_position(self) -> int:
-        with self._snapshot() as snapshot:
-            return max((entry.position for entry in snapshot.tx.entries(0, LAST_POSITION, 1, True)), default=0)
-
-    async def _change_limit(
-        self, name: str, user: str | None, change: Callable[[Limit | None], Limit], reason: str
-    ) -> Limit:
-        def work(tx: Transaction) -> Limit:
-            everyone = tx.get(limit_key(name), Limit)
-            if user is not None and not (user and everyone and everyone.per == "user"):
-                raise ConfigError(
-                    f'User {user!r} has no pot in budget {name!r}. It needs an id, and a budget with per="user".'
-                )
-            return postings.post_limit(tx, change(tx.get(limit_key(name, user), Limit) or everyone), reason)
-
-        return await self._run(work, [limit_key(name)], (), "unless it may have committed")
+        If the database is down, this waits only a few seconds.
+        """
+        self._limits.declared.clear()
+        await self.backend.close()
 
 
-def _unused_pots(tx: Transaction, user: str | None) -> Iterator[Balance]:
-    """The pots that named limits stand for now, where nothing has been charged yet."""
-    for _, limit in tx.scan(LIMIT, Limit):
-        owner = limit.user or user
-        if limit.user and user:
-            continue  # The limit for everyone yields this user's pot.
-        if limit.per is None or (limit.per == "user" and owner):
-            key = pot_key(limit.per, owner or "", f"name={escape(limit.name)}", limit.period, tx.now)
-            if tx.get(POT + key, Balance) is None:
-                yield Balance(key, limit.limit_pico, limit.limit_tokens)
+class MemoryStore(Store):
+    """A store of its own that writes no file.
+
+    When its sessions pass `max_session_bytes`, it drops those that were written longest ago, and logs a warning.
+    """
+
+    def __init__(self, *, max_session_bytes: int = MEMORY_SESSION_BYTES) -> None:
+        self._memory = MemoryBackend()
+        self._max_session_bytes = max_session_bytes
+        super().__init__(self._memory)
+
+    async def close_session(self, lease: Lease, log: Append | None = None, *, drop_if_empty: bool = False) -> None:
+        if (used_bytes := self._memory.session_bytes) > self._max_session_bytes:
+            # While this session is still leased, so that it is spared. Freeing a tenth more keeps this rare.
+            self._catalog.evict(excess_bytes=used_bytes - self._max_session_bytes * 9 // 10)
+        await super().close_session(lease, log, drop_if_empty=drop_if_empty)

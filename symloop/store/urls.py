@@ -6,8 +6,7 @@ import os
 import re
 
 from symloop.errors import ConfigError
-from symloop.store.base import Store
-from symloop.store.memory import MemoryStore
+from symloop.store.base import MemoryStore, Store
 
 _stores: dict[str, Store] = {}
 
@@ -26,17 +25,18 @@ def _new_store(url: str, spec: object) -> Store:
     if url == "memory":
         return MemoryStore()
     if url.startswith("sqlite:///"):
-        from symloop.store.sqlite import SQLiteStore
+        from symloop.store.backends.sqlite import SQLiteBackend
 
         path = url.removeprefix("sqlite:///")
         # `sqlite:///var/x.db` is a relative path. Making ./var would give each working folder a budget of its own.
-        return SQLiteStore(path, make_folder=str(spec).strip().startswith(("sqlite:////", "sqlite:///~", url)))
+        is_absolute = str(spec).strip().startswith(("sqlite:////", "sqlite:///~", url))
+        return Store(SQLiteBackend(path, make_folder=is_absolute))
     if url.startswith(("postgresql://", "postgres://")):
         try:
-            from symloop.store.postgres import PostgresStore
+            from symloop.store.backends.postgres import PostgresBackend
         except ImportError as error:
             raise ConfigError("A PostgreSQL store needs psycopg. Run `pip install 'symloop[postgres]'`.") from error
-        return PostgresStore(url)
+        return Store(PostgresBackend(url))
     # Anything after the first word may be a password.
     shown = re.sub(r"(?s)([:=@]/*).+", r"\1...", str(spec))
     raise ConfigError(f'store={shown!r:.80} is not known. Use "sqlite:///PATH", "postgresql://..." or "memory".')

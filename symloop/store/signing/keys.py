@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from symloop.errors import ConfigError, StoreError
-from symloop.store.chain import public_key
+from symloop.store.signing.chain import public_key
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -44,6 +44,7 @@ class Keys:
             raise self._unusable(error) from error
 
     def public(self) -> str:
+        """The public half of the signing key."""
         return public_key(self.private())
 
     def trusted(self) -> set[str]:
@@ -86,6 +87,7 @@ class Keys:
 
 
 def new_key() -> Ed25519PrivateKey:
+    """A random signing key."""
     return _parse_private(os.urandom(32).hex(), "A new key")
 
 
@@ -99,6 +101,7 @@ def read_public_keys(path: str | Path) -> set[str]:
 
 
 def parse_public_key(text: str, where: str) -> str:
+    """A public key in its one spelling. `where` names its source in the error."""
     if not _KEY.fullmatch(text):
         raise ConfigError(f"{where} is not a public key. Write each as 64 hex digits, and save files as UTF-8.")
     return text.lower()

@@ -11,21 +11,23 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from symloop.budget import Balance, Limit
-from symloop.budget.balance import EMPTY, effect
+from symloop.budget.balance import Totals, effect, left_uncertain
 from symloop.budget.pot_keys import escape
 from symloop.errors import ConfigError, StoreError
-from symloop.store.chain import LedgerEntry, link
-from symloop.store.engine import LAST_POSITION, Snapshot, Transaction
-from symloop.store.postings import LIMIT, OPEN, POT, UNCERTAIN, HoldInfo, limit_key
+from symloop.store.backends.backend import LAST_POSITION, Snapshot, Transaction
+from symloop.store.rows import LIMIT, OPEN, POT, RECEIPTED, UNCERTAIN, HoldInfo, limit_key
+from symloop.store.signing.chain import LedgerEntry, link
 
 if TYPE_CHECKING:
-    from symloop.store.tally import Tally
+    from symloop.store.ledger.sums import SpillingSums
 
 _HEAD = re.compile(r"(\d{1,18}):[0-9a-f]{64}")
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
 class Report(NamedTuple):
+    """What an audit found."""
+
     entries: int
     chains: int
     head: str
@@ -38,6 +40,7 @@ class Report(NamedTuple):
 
     @property
     def ok(self) -> bool:
+        """Whether the audit found nothing wrong."""
         return self.problem is None
 
 
@@ -48,6 +51,8 @@ class _Fault(Exception):
 
 
 class _Tip(NamedTuple):
+    """The last entry of a chain so far."""
+
     key: str
     seq: int
     link: str
@@ -55,6 +60,7 @@ class _Tip(NamedTuple):
 
 
 def audit(snapshot: Snapshot, trusted: set[str], head: str | None) -> Report:
+    """Check a ledger against the `trusted` public keys and, if one is given, an earlier head."""
     if head is not None and not _HEAD.fullmatch(head := head.strip()):
         raise ConfigError(f"head={head!r:.90} is not a head. Pass what an earlier verify gave, as in 12:9f3c...")
     # A chain's last signature vouches for all of it. The others, which cost most, only serve to place a fault.
@@ -74,13 +80,13 @@ class _Audit:
         self._whole = True
 
     def run(self) -> Report:
-        from symloop.store.tally import Tally
+        from symloop.store.ledger.sums import SpillingSums
 
         try:
-            with closing(Tally()) as tally:
-                self._check_entries(tally)
+            with closing(SpillingSums()) as sums:
+                self._check_entries(sums)
                 if self._whole:
-                    self._check_rows(tally)
+                    self._check_rows(sums)
         except _Fault as fault:
             return Report(self._count, len(self._tips), "", fault.problem, fault.position)
         return Report(self._count, len(self._tips), self._head(), whole=self._whole)
@@ -88,7 +94,7 @@ class _Audit:
     def _head(self) -> str:
         return f"{self._count}:{self._digest.hexdigest()}"
 
-    def _check_entries(self, tally: Tally) -> None:
+    def _check_entries(self, sums: SpillingSums) -> None:
         head_count = int(self._earlier_head.partition(":")[0]) if self._earlier_head else -1
         head_then = self._head()
         for entry in _entries(self._snapshot.tx, -LAST_POSITION - 1):
@@ -98,7 +104,7 @@ class _Audit:
                 fields = json.loads(entry.body)
                 self._check_position(entry, fields)
                 self._digest.update(self._follow(entry, fields).encode())
-                _count_entry(tally, fields)
+                _count_entry(sums, fields)
             except _MALFORMED:
                 raise _edited(entry) from None
             self._count += 1
@@ -160,23 +166,25 @@ class _Audit:
             problem = f"Number {expected} of chain {escape(name)} was removed from before entry {entry.position}."
         return _Fault(problem, entry.position)
 
-    def _check_rows(self, tally: Tally) -> None:
-        """Take the stored rows from what the entries add up to. Nothing may be left."""
-        tx = self._snapshot.tx
+    def _check_rows(self, sums: SpillingSums) -> None:
+        """Subtract the stored rows from what the entries add up to. Every sum must then be zero."""
+        tx, forgetful = self._snapshot.tx, self._snapshot.forgetful
         try:
             for key, balance in tx.scan(POT, Balance):
-                if POT + balance.pot != key or len(balance.totals) != len(EMPTY):
+                if POT + balance.pot != key:
                     raise ValueError(ascii(key))
-                tally.add(key, [-total for total in balance.totals])
-            for key, hold in chain(tx.scan(OPEN, HoldInfo), tx.scan(UNCERTAIN, HoldInfo)):
-                tally.add(_hold_fact(key, hold.amount, hold.pots), [-1])
+                sums.add(key, [-number for number in _numbers(balance.totals)])
+            for prefix, state in ((OPEN, OPEN), (RECEIPTED, OPEN), (UNCERTAIN, UNCERTAIN)):
+                for key, hold in tx.scan(prefix, HoldInfo):
+                    sums.add(_hold_fact(state + key.removeprefix(prefix), hold.amount, hold.pots), [-1])
             for key, limit in tx.scan(LIMIT, Limit):
-                tally.add(f"{key} {limit!a}", [-1])
+                sums.add(f"{key} {limit!a}", [-1])
         except (*_MALFORMED, StoreError) as error:
             raise _Fault(f"A stored balance, hold or limit cannot be read: {error}") from None
-        for fact in tally.leftovers():
+        for fact in sums.leftovers():
             key = fact.partition(" ")[0]
-            if not (self._snapshot.forgetful and tx.get(key, Balance) is None):
+            is_dropped = forgetful and not (tx.get(key, Balance) or tx.get(key, HoldInfo) or tx.get(key, Limit))
+            if not is_dropped:
                 raise _Fault(
                     f"The stored {key!a} is not what the entries add up to. "
                     "It was edited, or entries were cut from the end of a chain."
@@ -184,28 +192,35 @@ class _Audit:
 
 
 def _entries(tx: Transaction, after: int) -> Iterator[LedgerEntry]:
-    while page := tx.entries(after, LAST_POSITION, 1000, False):
+    while page := tx.entries(after=after, before=LAST_POSITION, limit=1000):
         yield from page
         after = page[-1].position
 
 
-def _count_entry(tally: Tally, fields: dict[str, Any]) -> None:
+def _count_entry(sums: SpillingSums, fields: dict[str, Any]) -> None:
     kind = fields["kind"]
     if kind == "limit":
-        tally.add(_limit_fact(Limit(**fields["limit"])), [1])
-        if fields["was"]:
-            tally.add(_limit_fact(Limit(**fields["was"])), [-1])
+        for name, count in (("limit", 1), ("was", -1)):
+            if fields[name]:
+                sums.add(_limit_fact(Limit._make(fields[name][field] for field in Limit._fields)), [count])
         return
-    change, pots, hold = effect(fields), fields["pots"], escape(fields["hold"])
+    change, pots, hold = _numbers(effect(fields)), fields["pots"], escape(fields["hold"])
     for pot in pots:
-        tally.add(POT + pot, change)
-    if kind != "reserved":
-        tally.add(_hold_fact((UNCERTAIN if kind == "corrected" else OPEN) + hold, fields["released"], pots), [-1])
-    if state := {"reserved": OPEN, "uncertain": UNCERTAIN}.get(fields.get("outcome", kind)):
-        tally.add(_hold_fact(state + hold, fields["amount"], pots), [1])
+        sums.add(POT + pot, change)
+    if kind == "reserved":
+        sums.add(_hold_fact(OPEN + hold, fields["amount"], pots), [1])
+        return
+    sums.add(_hold_fact((UNCERTAIN if kind == "corrected" else OPEN) + hold, fields["released"], pots), [-1])
+    if (uncertain := left_uncertain(fields)) is not None:
+        sums.add(_hold_fact(UNCERTAIN + hold, uncertain, pots), [1])
+
+
+def _numbers(totals: Totals) -> list[int]:
+    return list(chain.from_iterable(totals))
 
 
 def _hold_fact(key: str, amount: Any, pots: Any) -> str:
+    """A text that is counted up when an entry implies this row, and down when an entry ends it or it is found."""
     return f"{key} {amount[0]} {amount[1]} {' '.join(pots)}"
 
 

@@ -11,13 +11,16 @@ from operator import add, itemgetter
 KEYS_IN_MEMORY = 20_000
 
 
-class Tally:
+class SpillingSums:
+    """Lists of integers added up by key. Those that do not fit in memory go to a temporary file."""
+
     def __init__(self) -> None:
         self._sums: dict[str, Sequence[int]] = {}
         self._spilled = sqlite3.connect("")  # A private database that moves to a temporary file when it is large.
         self._spilled.execute("CREATE TABLE parts (key TEXT, counts TEXT)")
 
     def add(self, key: str, counts: Sequence[int]) -> None:
+        """Add to the sums of a key."""
         if earlier := self._sums.pop(key, None):
             counts = list(map(add, earlier, counts))
         if any(counts):
@@ -33,6 +36,7 @@ class Tally:
                 yield key
 
     def close(self) -> None:
+        """Remove the temporary file."""
         self._spilled.close()
 
     def _spill(self) -> None:
