@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from symloop.budget.balance import HELD, SPENT, UNCERTAIN, effect
+from symloop.budget.balance import NO_TOTALS, Totals, effect
 from symloop.cli.common import ExitCode, JsonOption, LimitOption, StoreOption, blocking, existing_store, place_of
 from symloop.cli.terminal import amount_json, count, dollars, moment, note, one_line, print_json, print_table, say
 from symloop.errors import ConfigError, StoreError
@@ -20,8 +20,7 @@ app = typer.Typer(name="ledger", help="Show, verify, correct and export the ledg
 
 _END = 2**62
 _TEXT_COLUMNS = ("at", "kind", "hold", "model", "purpose", "pots", "reason")
-_TOTALS = {"held": HELD, "spent": SPENT, "uncertain": UNCERTAIN}
-_CHANGE_COLUMNS = tuple(f"{total}_{unit}" for total in _TOTALS for unit in ("usd", "tokens"))
+_CHANGE_COLUMNS = tuple(f"{total}_{unit}" for total in Totals._fields for unit in ("usd", "tokens"))
 
 
 @app.command()
@@ -158,7 +157,7 @@ def _read(entry: LedgerEntry) -> dict[str, Any]:
     """An entry's fields, with its time and amount as people read them."""
     try:
         fields = entry.fields
-        limit = fields.get("limit")
+        limit = fields.get("limit") or fields.get("was")
         amount = Amount(limit["limit_pico"], limit["limit_tokens"]) if limit else Amount(*fields["amount"])
         return {"position": entry.position, "at": moment(fields["at_ms"] / 1000), **amount_json(amount), **fields}
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -167,7 +166,7 @@ def _read(entry: LedgerEntry) -> dict[str, Any]:
 
 def _row(entry: dict[str, Any]) -> list[str]:
     start = [str(entry["position"]), entry["at"], entry["kind"]]
-    if limit := entry.get("limit"):
+    if limit := entry.get("limit") or entry.get("was"):
         usd = "-" if entry["usd"] is None else dollars(entry["usd"])
         tokens = "-" if entry["tokens"] is None else count(entry["tokens"])
         return [*start, "-", "-", usd, tokens, f"{entry['reason']} {limit['name']!r} {limit['user'] or ''}"]
@@ -185,10 +184,8 @@ def _sheet_row(entry: dict[str, Any]) -> list[object]:
     """Each column of amounts sums to the ledger's total, since a row holds what its entry changed."""
     texts = entry | {"pots": " ".join(entry.get("pots", ()))}
     row: list[object] = [entry["position"], *(_as_text(texts.get(name, "")) for name in _TEXT_COLUMNS)]
-    change = None if "limit" in entry else effect(entry)
-    for start in _TOTALS.values():
-        pico, tokens, unpriced = change[start : start + 3] if change else (0, 0, 0)
-        row += ["" if unpriced else f"{to_usd(pico):f}", tokens]
+    for change in NO_TOTALS if entry["kind"] == "limit" else effect(entry):
+        row += ["" if change.unpriced else f"{to_usd(change.pico):f}", change.tokens]
     return row
 
 

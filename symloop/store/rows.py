@@ -150,14 +150,15 @@ def decode_row(key: str, stored: str, kind: type[Row]) -> Row:
         fields = json.loads(stored)
         if fields["v"] > FORMAT:
             raise StoreError(f"The store's row {key!a} was written by a newer symloop. Upgrade symloop.")
-        return _build(kind, fields)
+        row: Row = _build(kind, fields)
+        return row
     except (ValueError, TypeError, KeyError, AttributeError):
         raise StoreError(f"The store's row {key!a} is damaged. Restore the database from a backup.") from None
 
 
 def _fields_of(row: Any) -> dict[str, Any]:
     fields: dict[str, Any] = row._asdict()
-    for name in _nested_types(type(row)):
+    for name in _nested_types(row.__class__):
         fields[name] = _fields_of(fields[name])
     return fields
 

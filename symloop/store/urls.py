@@ -24,19 +24,21 @@ def open_store(spec: str | Store) -> Store:
 def _new_store(url: str, spec: object) -> Store:
     if url == "memory":
         return MemoryStore()
+    from symloop.store.migrations import MIGRATIONS
+
     if url.startswith("sqlite:///"):
         from symloop.store.backends.sqlite import SQLiteBackend
 
         path = url.removeprefix("sqlite:///")
         # `sqlite:///var/x.db` is a relative path. Making ./var would give each working folder a budget of its own.
         is_absolute = str(spec).strip().startswith(("sqlite:////", "sqlite:///~", url))
-        return Store(SQLiteBackend(path, make_folder=is_absolute))
+        return Store(SQLiteBackend(path, migrations=MIGRATIONS, make_folder=is_absolute))
     if url.startswith(("postgresql://", "postgres://")):
         try:
             from symloop.store.backends.postgres import PostgresBackend
         except ImportError as error:
             raise ConfigError("A PostgreSQL store needs psycopg. Run `pip install 'symloop[postgres]'`.") from error
-        return Store(PostgresBackend(url))
+        return Store(PostgresBackend(url, migrations=MIGRATIONS))
     # Anything after the first word may be a password.
     shown = re.sub(r"(?s)([:=@]/*).+", r"\1...", str(spec))
     raise ConfigError(f'store={shown!r:.80} is not known. Use "sqlite:///PATH", "postgresql://..." or "memory".')

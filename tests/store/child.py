@@ -4,11 +4,15 @@ import asyncio
 import multiprocessing
 import random
 import sys
+import threading
 from contextlib import suppress
+from pathlib import Path
 
 from symloop.budget import Budget, Exhausted
 from symloop.errors import StoreError
 from symloop.store import Append, open_store
+from symloop.store.backends.writer_files import WriterFiles
+from symloop.store.migrations import MIGRATIONS
 from tests.store.helpers import ask, open_chat, settled, spend
 
 
@@ -50,6 +54,29 @@ async def fork(store):
     for process in forks:
         process.join()
     print([process.exitcode for process in forks])
+
+
+async def count_calls(store):
+    print(sum(line.calls for line in await store.spend()))
+
+
+async def stall_in_migration(store):
+    migrate = MIGRATIONS[2]
+
+    def stall(connection):
+        migrate(connection)
+        print("migrated, but not committed", flush=True)
+        threading.Event().wait()
+
+    MIGRATIONS[2] = stall
+    await store.ping()
+
+
+async def lock_writer_file(store):
+    """Show life as a writer of any format does, without opening the database."""
+    WriterFiles(Path(store.where)).announce("old")
+    print("alive", flush=True)
+    await asyncio.Event().wait()
 
 
 if __name__ == "__main__":

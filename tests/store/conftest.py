@@ -27,4 +27,4 @@ async def other(url):
 
 @pytest.fixture
 def short_grace(monkeypatch):
-    monkeypatch.setattr("symloop.store.postgres.GRACE_S", 0.0)
+    monkeypatch.setattr("symloop.store.backends.postgres.GRACE_S", 0.0)

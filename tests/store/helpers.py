@@ -7,7 +7,8 @@ from pathlib import Path
 
 from symloop.budget import HoldRequest, Scope, Settlement
 from symloop.money import NOTHING, Amount
-from symloop.store import MemoryStore, SessionKey
+from symloop.store import MemoryStore, SessionKey, Store
+from symloop.store.migrations import MIGRATIONS
 
 KEY = SessionKey("alice", "chat")
 PICO_PER_TOKEN = 10**6
@@ -56,7 +57,7 @@ async def in_line(store, waiting):
     """Start something that has to wait, and return its task once it has joined a line."""
 
     def waiters():
-        return {turn for line in list(store._lines.by_key.values()) for turn in line}
+        return {turn for line in list(store._queues.by_key.values()) for turn in line}
 
     async def joined():
         assert not task.done(), task.result()
@@ -73,12 +74,12 @@ def new_store(url):
     if url == "memory":
         return MemoryStore()
     if url.startswith("sqlite"):
-        from symloop.store.sqlite import SQLiteStore
+        from symloop.store.backends.sqlite import SQLiteBackend
 
-        return SQLiteStore(url.removeprefix("sqlite:///"))
-    from symloop.store.postgres import PostgresStore
+        return Store(SQLiteBackend(url.removeprefix("sqlite:///"), migrations=MIGRATIONS))
+    from symloop.store.backends.postgres import PostgresBackend
 
-    return PostgresStore(url)
+    return Store(PostgresBackend(url, migrations=MIGRATIONS))
 
 
 def sql(url, *statements):

@@ -47,8 +47,8 @@ TAMPERING = [
     (edit_entry(4, '"chain":"', '"chain":"0'), "Entry 4 was edited"),
     (edit_entry(7, "step", "stop") + edit_entry(3, "step", "stop"), "Entry 3 was edited"),
     ([f"UPDATE {ENTRIES} SET signature = substr(signature, 2) WHERE position = 6"], "Entry 6 was edited"),
-    ([f"DELETE FROM {ENTRIES} WHERE position IN (4, 5)"], r"(LedgerEntry|Number) 4 .*was removed"),
-    ([f"DELETE FROM {ENTRIES} WHERE position = 1"], r"(LedgerEntry|Number) 1 .*was removed"),
+    ([f"DELETE FROM {ENTRIES} WHERE position IN (4, 5)"], r"(Entry|Number) 4 .*was removed"),
+    ([f"DELETE FROM {ENTRIES} WHERE position = 1"], r"(Entry|Number) 1 .*was removed"),
     ([f"DELETE FROM {ENTRIES} WHERE position = 10"], "cut from the end"),
     (swap(4, 6), "Entry 4 was reordered"),
     (swap(1, 2), "Entry 1 was reordered"),
@@ -62,11 +62,11 @@ TAMPERING = [
         "Entry 11 was repeated",
     ),
     (edit_row("pot/", "30000000", "0"), "'pot/name=team' is not what"),
-    (edit_row("pot/", "[", "{"), "cannot be read"),
+    (edit_row("pot/", "{", "["), "cannot be read"),
     ([f"DELETE FROM {ROWS} WHERE key LIKE 'pot/%'"], "'pot/name=team' is not what"),
     (edit_row("limit/", "1000", "9000"), "'limit/team/' is not what"),
     ([f"UPDATE {ROWS} SET key = 'limit/a/' WHERE key LIKE 'limit/%'"], "'limit/a/' is not what"),
-    (edit_row("pot/", ",10000000,10,0]", "]"), "cannot be read"),
+    (edit_row("pot/", "uncertain", "unknown"), "cannot be read"),
     (edit_row("open/", "10000000", "90000000"), "'open/.*' is not what"),
     ([f"DELETE FROM {ROWS} WHERE key LIKE 'uncertain/%'"], "'uncertain/.*' is not what"),
 ]
@@ -119,7 +119,7 @@ async def test_heads_taken_during_writes_stay_true(store, other):
 
 @on_sqlite
 async def test_balances_are_recomputed_when_they_do_not_fit_in_memory(store, url, monkeypatch):
-    monkeypatch.setattr("symloop.store.tally.KEYS_IN_MEMORY", 3)
+    monkeypatch.setattr("symloop.store.ledger.sums.KEYS_IN_MEMORY", 3)
     for run in "abcdabcd":
         await spend(store, Budget(tokens=99, per="run"), run=run)
     assert (await store.verify()).ok
@@ -131,7 +131,7 @@ async def test_balances_are_recomputed_when_they_do_not_fit_in_memory(store, url
 async def test_verifying_needs_only_public_keys_and_trusts_no_others(store, other, tmp_path, monkeypatch):
     await fill(store)
     monkeypatch.setenv("SYMLOOP_KEY_DIR", str(tmp_path / "auditor"))
-    public = store.keys.public()
+    public = store.backend.keys.public()
     assert f"not trusted: {public}" in (await other.verify()).problem
     assert (await other.verify(keys=[public])).ok
     assert not (tmp_path / "auditor").exists()
@@ -141,7 +141,7 @@ async def test_verifying_needs_only_public_keys_and_trusts_no_others(store, othe
 @on_sqlite
 async def test_an_export_can_be_checked_without_symloop(store):
     await fill(store)
-    prev = store.keys.public()
+    prev = store.backend.keys.public()
     key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(prev))
     for line in [entry.to_json() async for entry in store.export()]:
         body, signature = line["body"].encode(), bytes.fromhex(line["signature"])
@@ -164,9 +164,9 @@ async def test_files_are_private_and_the_key_is_not_in_the_database(store, tmp_p
     await fill(store)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
-    secret = store.keys.private().private_bytes_raw()
+    secret = store.backend.keys.private().private_bytes_raw()
     leaks = [path for path in files if secret in path.read_bytes() or secret.hex().encode() in path.read_bytes()]
-    assert leaks == [store.keys.private_path]
+    assert leaks == [store.backend.keys.private_path]
 
 
 @on_sqlite
@@ -174,7 +174,7 @@ async def test_a_key_from_the_environment_writes_no_file(store, monkeypatch):
     monkeypatch.setenv("SYMLOOP_SIGNING_KEY", "5e" * 32 + "\n")
     await spend(store)
     assert (await store.verify()).ok
-    assert not store.keys.folder.exists()
+    assert not store.backend.keys.folder.exists()
     with pytest.raises(ConfigError, match="give the variable a new value"):
         await store.rotate_key()
 

@@ -10,7 +10,8 @@ import pytest
 from symloop.budget import Budget
 from symloop.errors import StoreError
 from symloop.money import NOTHING
-from symloop.store import Append, postgres
+from symloop.store import Append
+from symloop.store.backends import postgres
 from tests.store.helpers import KEY, ask, child, cost, kinds, open_chat, settled, spend, until
 
 pytestmark = pytest.mark.parametrize("url", ["postgres"], indirect=True)

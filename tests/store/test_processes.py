@@ -102,11 +102,11 @@ async def test_a_store_works_on_both_sides_of_a_fork(store, url):
 async def test_a_store_from_a_newer_version_is_refused_untouched(store, other, url):
     await spend(store)
     await store.close()
-    sql(url, "UPDATE symloop_schema SET version = 2")
+    sql(url, "UPDATE symloop_schema SET version = 3")
     for operation in (spend(other), other.verify()):
-        with pytest.raises(StoreError, match="schema version 2"):
+        with pytest.raises(StoreError, match="schema version 3"):
             await operation
-    assert sql(url, "SELECT count(*), max(version) FROM symloop_entries, symloop_schema") == [(2, 2)]
+    assert sql(url, "SELECT count(*), max(version) FROM symloop_entries, symloop_schema") == [(2, 3)]
 
 
 async def test_a_write_that_the_database_refuses_fails_alone_and_loses_no_money(store, url):

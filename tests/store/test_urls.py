@@ -47,7 +47,7 @@ def test_a_bad_url_is_explained_without_its_password(url):
 
 
 async def test_an_unreachable_server_is_named_without_its_password(postgres_cluster, postgres_url, monkeypatch):
-    monkeypatch.setattr("symloop.store.postgres.DOWN_PATIENCE_S", 0.0)
+    monkeypatch.setattr("symloop.store.backends.postgres.DOWN_PATIENCE_S", 0.0)
     store = open_store(postgres_cluster.url("absent").replace("@", ":hunter2@"))
     with pytest.raises(StoreError, match='"absent" does not exist') as error:
         await store.ping()
@@ -77,7 +77,7 @@ async def test_verifying_a_mistyped_path_is_an_error_and_not_an_empty_ledger(tmp
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 async def test_the_loop_runs_on_while_the_file_is_locked(store):
     await store.ping()
-    with closing(sqlite3.connect(store.path, isolation_level=None)) as db:
+    with closing(sqlite3.connect(store.where, isolation_level=None)) as db:
         db.execute("BEGIN IMMEDIATE")
         spending = asyncio.create_task(spend(store))
         await asyncio.sleep(0.05)

@@ -18,10 +18,11 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from symloop.errors import ConfigError, StoreError
-from symloop.store import migrations
+from symloop.store.backends import schema
 from symloop.store.backends.committer import BUSY_PATIENCE_S, Failure
 from symloop.store.backends.durable import DurableBackend
 from symloop.store.backends.sql import Connection, Dialect, Statement, select_rows
+from symloop.store.rows import FORMAT
 
 DOWN_PATIENCE_S = 3.0
 HEARTBEAT_S = 1.0
@@ -72,7 +73,7 @@ class PostgresBackend(DurableBackend):
     gapless = False
     driver_errors = (psycopg.Error,)
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, migrations: schema.Migrations) -> None:
         try:
             given = conninfo_to_dict(url)
         except (psycopg.Error, ValueError):
@@ -87,6 +88,7 @@ class PostgresBackend(DurableBackend):
         self.where = f"postgresql://{host}{port and ':'}{port}/{database}"
         self._parameters: dict[str, Any] = {**_CONNECTION_DEFAULTS, **given}
         self._heartbeat: _Heartbeat | None = None
+        self._migrations = migrations
         super().__init__()
 
     def connect(self, *, create: bool) -> _PostgresConnection:
@@ -99,7 +101,7 @@ class PostgresBackend(DurableBackend):
             found = self._format_of(connection)
             if not found and not create:
                 raise StoreError(f"There is no ledger at {self.where}. Check the store's URL.")
-            if found < migrations.FORMAT:
+            if found < FORMAT:
                 self._migrate(connection)
             if create:
                 connection.run(_NOTE_START)
@@ -119,7 +121,8 @@ class PostgresBackend(DurableBackend):
 
     def classify(self, error: Exception) -> Failure:
         # Later lines can quote the statement, and so a session's text.
-        explanation = f"{str(error).partition(chr(10))[0].rstrip('.')}. Check that the server is up and the URL is right."
+        first_line = str(error).partition("\n")[0].rstrip(".")
+        explanation = f"{first_line}. Check that the server is up and the URL is right."
         if isinstance(error, psycopg.errors.LockNotAvailable | psycopg.errors.TransactionRollback):
             return Failure(explanation, may_pass=True, patience_s=BUSY_PATIENCE_S)
         lost = psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout
@@ -143,7 +146,7 @@ class PostgresBackend(DurableBackend):
 
     def _format_of(self, connection: Connection) -> int:
         tables = "SELECT 1 FROM pg_class WHERE relname = 'symloop_schema' AND pg_table_is_visible(oid)"
-        return migrations.stored_format(connection, self.where) if connection.run(tables) else 0
+        return schema.stored_format(connection, self.where) if connection.run(tables) else 0
 
     def _migrate(self, connection: Connection) -> None:
         connection.run("SET lock_timeout = 0; SET idle_in_transaction_session_timeout = 0")
@@ -152,9 +155,9 @@ class PostgresBackend(DurableBackend):
         connection.run("BEGIN")
         if not found:
             connection.run(";".join(_LIVENESS_TABLES))
-        elif found < migrations.FORMAT:
+        elif found < FORMAT:
             self._wait_for_old_writers(connection, found)
-        migrations.migrate(connection, found)
+        schema.migrate(connection, self._migrations, found)
         connection.run(f"COMMIT; SELECT pg_advisory_unlock(?); {_SETTINGS}", _MIGRATING)
 
     def _wait_for_old_writers(self, connection: Connection, found: int) -> None:
@@ -162,7 +165,7 @@ class PostgresBackend(DurableBackend):
         deadline = time.monotonic() + GRACE_S + HEARTBEAT_S
         while any(connection.is_alive(writer) for (writer,) in connection.run("SELECT id FROM symloop_writers")):
             if time.monotonic() > deadline:
-                raise migrations.old_writer_error(self.where, found)
+                raise schema.old_writer_error(self.where, found)
             time.sleep(0.2)
 
 

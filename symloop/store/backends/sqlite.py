@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from symloop.errors import StoreError
-from symloop.store import migrations
+from symloop.store.backends import schema
 from symloop.store.backends.committer import BUSY_PATIENCE_S, Failure
 from symloop.store.backends.durable import DurableBackend
 from symloop.store.backends.sql import Connection, Dialect, Statement, select_rows
+from symloop.store.rows import FORMAT
 from symloop.store.backends.writer_files import WriterFiles
 
 LOCK_WAIT_S = 1.0
@@ -33,10 +34,11 @@ class SQLiteBackend(DurableBackend):
     gapless = True
     driver_errors = (sqlite3.Error,)
 
-    def __init__(self, path: str | Path, *, make_folder: bool = True) -> None:
+    def __init__(self, path: str | Path, *, migrations: schema.Migrations, make_folder: bool = True) -> None:
         self.path = Path(path).absolute()
         self.where = str(self.path)
         self._make_folder = make_folder
+        self._migrations = migrations
         super().__init__()
 
     def connect(self, *, create: bool) -> Connection:
@@ -53,7 +55,7 @@ class SQLiteBackend(DurableBackend):
             db.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync stops at the drive's cache.
             if create:
                 db.execute("PRAGMA journal_mode = WAL")
-            if found < migrations.FORMAT:
+            if found < FORMAT:
                 self._migrate(connection, wait_s=MIGRATION_WAIT_S if found else LOCK_WAIT_S)
         except BaseException:
             db.close()
@@ -106,15 +108,15 @@ class SQLiteBackend(DurableBackend):
 
     def _format_of(self, connection: Connection) -> int:
         has_tables = connection.run("SELECT 1 FROM sqlite_master WHERE name = 'symloop_schema'")
-        return migrations.stored_format(connection, self.where) if has_tables else 0
+        return schema.stored_format(connection, self.where) if has_tables else 0
 
     def _migrate(self, connection: Connection, wait_s: float) -> None:
         connection.run(f"PRAGMA busy_timeout = {wait_s * 1000:.0f}")
         connection.run("BEGIN IMMEDIATE")
         found = self._format_of(connection)  # Another process may have migrated while we waited.
-        if 0 < found < migrations.FORMAT and self._writer_files.any_alive():
-            raise migrations.old_writer_error(self.where, found)
-        migrations.migrate(connection, found)
+        if 0 < found < FORMAT and self._writer_files.any_alive():
+            raise schema.old_writer_error(self.where, found)
+        schema.migrate(connection, self._migrations, found)
         connection.run("COMMIT")
         connection.run(f"PRAGMA busy_timeout = {LOCK_WAIT_S * 1000:.0f}")
 

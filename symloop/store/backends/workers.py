@@ -1,7 +1,7 @@
 """Threads that run transactions for any number of event loops, many jobs to one commit.
 
 Jobs that share a lock run on one thread at a time, and other jobs can pass them on another thread. Jobs that are tried
-until done also keep their order among those that share a lock, so a session is never released before its reply is saved.
+until done also keep their order among those that share a lock, so no session is released before its reply is saved.
 """
 
 from __future__ import annotations

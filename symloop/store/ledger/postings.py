@@ -117,7 +117,7 @@ def _ending_entry(info: HoldInfo, settlement: Settlement, amount: Amount) -> dic
 
 
 def _entry(kind: str, info: HoldInfo, amount: Amount) -> dict[str, Any]:
-    entry = {
+    entry: dict[str, Any] = {
         "kind": kind,
         "hold": info.id,
         "pots": info.pots,

@@ -44,13 +44,14 @@ _SPEND_FIGURES = (
 def migrate(connection: Connection) -> None:
     """Change the tables, rewrite the rows and the records that need it, and total the ledger."""
     _change_tables(connection)
+    long_keys: dict[str, list[str]] = {}
     for prefix in ("pot/", "limit/", "open/", "uncertain/", "session/", "setting/", "line/"):
         for page in _pages_of_rows(connection, prefix):
             upgraded: dict[str, Any] = {}
             replaced = []
             for key, value in page:
                 with suppress(*_DAMAGED):
-                    upgraded |= _upgrade_row(connection, key, json.loads(value))
+                    upgraded |= _upgrade_row(connection, key, json.loads(value), long_keys)
                     replaced.append(key)
             if replaced:  # Deleted first, because a write over an existing row leaves its `pot_window` as it is.
                 connection.query(*delete_rows(replaced), *write_rows(upgraded))
@@ -81,8 +82,11 @@ def _pages_of_rows(connection: Connection, prefix: str) -> Iterator[list[Any]]:
         after = page[-1][0]
 
 
-def _upgrade_row(connection: Connection, key: str, old: list[Any]) -> dict[str, Any]:
-    """The rows that take this one's place, by their keys."""
+def _upgrade_row(connection: Connection, key: str, old: list[Any], long_keys: dict[str, list[str]]) -> dict[str, Any]:
+    """The rows that take this one's place, by their keys.
+
+    Format 1 kept only a hash of a very long document key. `long_keys` gathers what the sessions' hashes stand for.
+    """
     match key.partition("/")[0]:
         case "pot":
             pot, limit_pico, limit_tokens, numbers = old
@@ -95,9 +99,14 @@ def _upgrade_row(connection: Connection, key: str, old: list[Any]) -> dict[str, 
             return {key: rows.HoldInfo(**hold, user=_user_in(hold["pots"]))}
         case "session":
             # The last two fields were the lease, and no process that could have one is alive.
-            return {key: _upgrade_session(connection, rows.SessionRow(**dict(zip(_SESSION, old[:-2], strict=True))))}
+            row = rows.SessionRow(**dict(zip(_SESSION, old[:-2], strict=True)))
+            for document in (["session", row.owner, row.id], ["durable", row.owner, row.id], ["user", row.owner]):
+                if "#" in (hashed := escape(rows.to_json(document))):
+                    long_keys[hashed] = document
+            return {key: _upgrade_session(connection, row)}
         case "setting":
-            return _upgrade_document(key, json.loads(old[0]))
+            part = key.removeprefix("setting/")
+            return _upgrade_document(long_keys.get(part) or json.loads(unescape(part)), json.loads(old[0]))
     return {}  # A queue's tickets, which have lapsed.
 
 
@@ -117,10 +126,9 @@ def _upgrade_session(connection: Connection, row: rows.SessionRow) -> rows.Sessi
     return row._replace(size_bytes=sum(map(len, records.values())), **summary._asdict())
 
 
-def _upgrade_document(row_key: str, value: Any) -> dict[str, Any]:
+def _upgrade_document(key: list[str], value: Any) -> dict[str, Any]:
     from symloop.cache.upgrade import upgrade_learned
 
-    key: list[str] = json.loads(unescape(row_key.removeprefix("setting/")))
     match key:
         case ["durable", owner, session_id]:
             key = ["session", owner, session_id, "durable"]

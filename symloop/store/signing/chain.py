@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 
-
 class LedgerEntry(NamedTuple):
     """One entry of the ledger. docs/ledger.md lists its fields."""
 

@@ -1,6 +1,6 @@
 """Writes the dumps beside this file. It must run with symloop 0.1.0, from the root of that release:
 
-    PYTHONPATH=.:strategies python PATH/TO/write.py
+PYTHONPATH=.:strategies python PATH/TO/write.py
 """
 
 import asyncio
