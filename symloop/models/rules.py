@@ -65,6 +65,8 @@ class Rules:
     """Positions that a marker checks for an entry, its own included."""
     merges_tool_runs: bool = False
     """Whether consecutive tool calls, or results, count as one position."""
+    long_ttl_reads_short_entry: bool = False
+    """Whether a marker with a longer TTL reads an entry that was written with a shorter one."""
     min_tokens: int | None = None
     """The shortest prefix that is cached; None when unknown."""
     automatic: bool = False

@@ -56,6 +56,14 @@ class Provider(ABC):
     model: Model
     account: Account
 
+    @property
+    def account_id(self) -> str:
+        """A short hash of the endpoint and credentials that is the same in every process; empty where unknown.
+
+        It is valid once `prepare` has been awaited.
+        """
+        return ""
+
     @abstractmethod
     def wire(self, head: RequestHead) -> Wire:
         """The encoder for requests with this head. Raises `ConfigError` for options or tools it cannot take."""
@@ -80,6 +88,10 @@ class Wrapper(Provider):
         self.inner = inner
         self.model = inner.model
         self.account = inner.account
+
+    @property
+    def account_id(self) -> str:
+        return self.inner.account_id
 
     def wire(self, head: RequestHead) -> Wire:
         return self.inner.wire(head)

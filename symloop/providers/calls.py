@@ -49,14 +49,9 @@ def with_new_ids(blocks: Iterable[Block], used: Container[str], *, within_reply:
     return tuple(distinct)
 
 
-def portable_id(call_id: str) -> str:
-    """A call's id as both Claude and GPT accept it. Other servers' ids can be longer, or hold any character."""
-    return call_id if re.fullmatch(r"[A-Za-z0-9_-]{1,40}", call_id) else "call_" + _digest(call_id)[:24]
-
-
 def nine_character_id(call_id: str) -> str:
     """A call's id as Mistral's models accept it."""
-    return call_id if re.fullmatch(r"[A-Za-z0-9]{9}", call_id) else _digest(call_id)[:9]
+    return call_id if re.fullmatch(r"[A-Za-z0-9]{9}", call_id) else hashlib.sha256(json_bytes(call_id)).hexdigest()[:9]
 
 
 def portable_name(name: str) -> str:
@@ -77,7 +72,3 @@ def arguments_text(call: ToolCall) -> str:
     """The arguments as written, if they are a valid object. Many servers parse the arguments in the history."""
     valid = arguments_object(call)
     return call.arguments_json if valid and valid == call.arguments else to_json(valid)
-
-
-def _digest(call_id: str) -> str:
-    return hashlib.sha256(json_bytes(call_id)).hexdigest()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import hashlib
 import importlib
 import inspect
 import json
@@ -181,6 +182,13 @@ class SdkProvider(Provider):
     def client(self) -> Any:
         """The SDK client for the running event loop. It exists once `prepare` has been awaited there."""
         return self._own_client or self._pool.current.client
+
+    @functools.cached_property
+    def account_id(self) -> str:
+        # A cloud's keys are renewed as it runs, so there the project and the host's region stand for them.
+        client = self.client
+        owner = getattr(client, "project_id", None) if self._edits_body else getattr(client, "api_key", None)
+        return hashlib.sha256(json_bytes([client.base_url.host, str(owner)])).hexdigest()[:8]
 
     def wire(self, head: RequestHead) -> Wire:
         wire = self.make_wire(replace(head, options={**head.options, **self.options}))

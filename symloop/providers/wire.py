@@ -18,6 +18,7 @@ from symloop.messages import Media, Message, ToolSpec, json_bytes
 from symloop.models import BlockKind, Model
 from symloop.providers.head import HeadChange
 from symloop.providers.head import RequestHead as RequestHead
+from symloop.tools import fit_tools
 
 BRIDGE_TEXT = "Noted."
 """The whole of a turn that we insert where a provider does not allow two roles to follow each other."""
@@ -147,7 +148,7 @@ class Wire(ABC):
         if names := ", ".join(sorted(left_out)):
             message = f"{self.model.name} does not take the tool fields {names}, so they are left out."
             self.notices.append(("tool_fields_left_out", message))
-        return fitted
+        return fit_tools(fitted, self.model.rules)
 
     def takes_tool_field(self, name: str, value: Any) -> bool:
         """False for a field of `ToolSpec.provider_fields` that belongs to another protocol."""

@@ -6,11 +6,23 @@ from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from symloop.messages import Block, Media, Message, Opaque, Text, Thinking, ToolCall, ToolResult, ToolSpec, json_bytes
+from symloop.messages import (
+    Block,
+    Media,
+    Message,
+    Opaque,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    json_bytes,
+    portable_id,
+)
 from symloop.models import BlockKind, Model
 from symloop.providers.anthropic import server_tools
 from symloop.providers.anthropic.options import HEADER_BY_OPTION, REFUSED_OPTIONS, check_model_takes
-from symloop.providers.calls import arguments_object, parse_json, portable_id, portable_name
+from symloop.providers.calls import arguments_object, parse_json, portable_name
 from symloop.providers.head import HeadChange, RequestHead
 from symloop.providers.think_tags import NOT_REPLAYED
 from symloop.providers.wire import (

@@ -9,9 +9,9 @@ from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 from symloop.errors import ConfigError
-from symloop.messages import Media, Message, Text, ToolResult, ToolSpec, json_bytes
+from symloop.messages import Media, Message, Text, ToolResult, ToolSpec, json_bytes, portable_id
 from symloop.models import BlockKind, Model
-from symloop.providers.calls import nine_character_id, portable_id
+from symloop.providers.calls import nine_character_id
 from symloop.providers.head import HeadChange
 from symloop.providers.wire import (
     BRIDGE_TEXT,

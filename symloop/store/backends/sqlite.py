@@ -16,8 +16,8 @@ from symloop.store.backends import schema
 from symloop.store.backends.committer import BUSY_PATIENCE_S, Failure
 from symloop.store.backends.durable import DurableBackend
 from symloop.store.backends.sql import Connection, Dialect, Statement, select_rows
-from symloop.store.rows import FORMAT
 from symloop.store.backends.writer_files import WriterFiles
+from symloop.store.rows import FORMAT
 
 LOCK_WAIT_S = 1.0
 MIGRATION_WAIT_S = 600
