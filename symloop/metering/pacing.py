@@ -21,6 +21,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakSet
 
+from symloop.budget import Exhausted
 from symloop.clock import Clock
 from symloop.errors import ProviderError
 from symloop.metering.rate_limits import Load, RateLimits
@@ -42,7 +43,7 @@ _lines: WeakKeyDictionary[Account, WeakKeyDictionary[Clock, dict[str, _Line]]] =
 _crowded_out: WeakSet[ProviderError] = WeakSet()
 
 
-async def wait_for_turn(request: MeteredRequest, clock: Clock, *, waits: bool = True) -> Turn:
+async def wait_for_permit(request: MeteredRequest, clock: Clock, *, waits: bool = True) -> Permit:
     """Wait until the provider is likely to accept this request. One that cannot wait is only counted."""
     load = Load(1, request.size.bound // _BYTES_PER_TOKEN)  # What was sent before is mostly read from the cache.
     with _lock:
@@ -50,12 +51,12 @@ async def wait_for_turn(request: MeteredRequest, clock: Clock, *, waits: bool = 
             by_clock = _lines[request.account] = WeakKeyDictionary()
         by_model = by_clock.setdefault(clock, {})
         line = by_model.get(request.model.id) or by_model.setdefault(request.model.id, _Line())
-        turn = Turn(line, clock, load, accepted_before=line.accepted)
-        if not waits or (not line.waiting and turn.wait_s() < _TOO_SHORT_TO_WAIT_S and line.has_room_for_doubt()):
-            return turn.begin()
+        permit = Permit(line, clock, load, accepted_before=line.accepted)
+        if not waits or (not line.waiting and permit.wait_s() < _TOO_SHORT_TO_WAIT_S and line.has_room_for_doubt()):
+            return permit.begin()
         line.waiting.append(waiter := _Waiter())
     try:
-        return await _wait_in_line(line, waiter, turn, clock)
+        return await _wait_in_line(line, waiter, permit, clock)
     finally:
         with _lock:
             line.waiting.remove(waiter)
@@ -67,14 +68,14 @@ def was_crowded_out(error: ProviderError) -> bool:
     return error in _crowded_out
 
 
-async def _wait_in_line(line: _Line, waiter: _Waiter, turn: Turn, clock: Clock) -> Turn:
+async def _wait_in_line(line: _Line, waiter: _Waiter, permit: Permit, clock: Clock) -> Permit:
     while True:
         with _lock:
             waiter.woken.clear()
             is_front = line.waiting[0] is waiter
-            has_room, wait_s = is_front and line.has_room_for_doubt(), turn.wait_s()
+            has_room, wait_s = is_front and line.has_room_for_doubt(), permit.wait_s()
             if has_room and wait_s < _TOO_SHORT_TO_WAIT_S:
-                return turn.begin()
+                return permit.begin()
             doubt_s = line.doubt_ends_in_s()
         if not is_front:
             await waiter.woken.wait()
@@ -98,7 +99,7 @@ class _Line:
     def __init__(self) -> None:
         self.limits = RateLimits()
         self.waiting: deque[_Waiter] = deque()
-        self.in_doubt: dict[Turn, float] = {}
+        self.in_doubt: dict[Permit, float] = {}
         """Each with the real time at which it began, oldest first."""
         self.accepted = 0
         self._accepted_at_refusal: int | None = None
@@ -106,8 +107,8 @@ class _Line:
 
     def has_room_for_doubt(self) -> bool:
         oldest = time.monotonic() - _IN_DOUBT_S
-        while self.in_doubt and self.in_doubt[turn := next(iter(self.in_doubt))] <= oldest:
-            self.accept(turn)
+        while self.in_doubt and self.in_doubt[permit := next(iter(self.in_doubt))] <= oldest:
+            self.accept(permit)
         if self._accepted_at_refusal is None:
             most = max(_FIRST_BURST, self.accepted // _ACCEPTED_PER_DOUBT, self.limits.stated_requests)
         else:
@@ -118,8 +119,8 @@ class _Line:
         began_at = next(iter(self.in_doubt.values()), None)
         return None if began_at is None else began_at + _IN_DOUBT_S - time.monotonic()
 
-    def accept(self, turn: Turn) -> None:
-        self.accepted += self.in_doubt.pop(turn, None) is not None
+    def accept(self, permit: Permit) -> None:
+        self.accepted += self.in_doubt.pop(permit, None) is not None
 
     def refuse(self, *, number: int, pause_s: float, now: float) -> None:
         self.limits.pause(now + pause_s)
@@ -136,7 +137,7 @@ class _Line:
             self.limits.forget_refusals()
 
 
-class Turn:
+class Permit:
     """One request's permission to go. Whoever sends the request reports back through it."""
 
     def __init__(self, line: _Line, clock: Clock, load: Load, *, accepted_before: int) -> None:
@@ -147,7 +148,7 @@ class Turn:
         """How long the rate limits would keep this request waiting."""
         return self._line.limits.wait_s(self._load, self._clock.now())
 
-    def begin(self) -> Turn:
+    def begin(self) -> Permit:
         """Count the request as sent."""
         line, self._sent_at = self._line, self._clock.now()
         line.limits.send(self._load, self._sent_at)
@@ -170,6 +171,8 @@ class Turn:
                 line.accept(self)
             elif line.in_doubt.pop(self, None) is None:
                 line.accepted -= 1  # It was out for so long that it had been counted.
+            if isinstance(error, Exhausted):  # It was never sent.
+                line.limits.give_back(self._load, self._clock.now())
             if isinstance(error, ProviderError) and (pause_s := _pause_after(error)) is not None:
                 if line.accepted > self._accepted_before:
                     _crowded_out.add(error)

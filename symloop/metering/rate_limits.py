@@ -85,6 +85,13 @@ class RateLimits:
             self._learned.take(1, now)
             self._learned.per_s = min(self._learned.per_s * _SPEED_UP, _NO_LIMIT_PER_S)
 
+    def give_back(self, load: Load, now: float) -> None:
+        """A request that was counted has not been sent after all."""
+        for unit, bucket in self._stated.items():
+            bucket.take(-load.of(unit), now)
+        if self._learned:
+            self._learned.take(-1, now)
+
     def read_headers(self, headers: Mapping[str, str], *, sent_then: Load, sent_at: float, now: float) -> None:
         """Take in a response's headers. They cannot know of what was sent after its request, so that is taken off."""
         if sent_then.requests < self._stated_by:
