@@ -5,7 +5,7 @@ the call a `HoldRequest` asks for its worst case, which is granted as a `Hold` a
 """
 
 from symloop.budget.balance import Balance, Limit
-from symloop.budget.pots import Budget, Pot
+from symloop.budget.pots import Budget, Pot, job_budget
 from symloop.budget.refusal import Exhausted
 from symloop.budget.reservation import Hold, HoldRequest, Settlement
 from symloop.budget.scope import Scope, check_tags
@@ -21,4 +21,5 @@ __all__ = [
     "Scope",
     "Settlement",
     "check_tags",
+    "job_budget",
 ]

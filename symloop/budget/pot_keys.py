@@ -1,7 +1,7 @@
 """Pot keys, such as `user=alice/name=support/day=2027-01-02`: printable ASCII in which no id can pose as another.
 
 A key has up to three parts, in this order: whose pot it is (`run=`, `session=`, `user=` or a tag's name), which budget
-it belongs to (`name=`, `agent=` or `object=`), and the day or month.
+it belongs to (`name=`, `agent=` or `object=`), and the day or month. A job's pot has only `job=`.
 """
 
 from __future__ import annotations
@@ -99,9 +99,10 @@ def shared_predecessor(key: str) -> str | None:
 
     Nobody can tell which agent spent what is in it, so it counts against each of them until its period ends.
     """
-    if "agent=" not in key:
+    if "agent=" not in key or not key.startswith(("user=", "agent=")):
         return None
-    return "/".join(part for part in key.split("/") if not part.startswith("agent=")) or None
+    others = [part for part in key.split("/") if not part.startswith("agent=")]
+    return "/".join(others) if 0 < len(others) <= key.count("/") else None
 
 
 def window_of(key: str) -> str:
@@ -121,7 +122,9 @@ def describe(key: str) -> str:
     words = ["budget" if parts.name is None else f"budget {parts.name!r}"]
     if parts.agent is not None:
         words.append(f"of agent {parts.agent!r}")
-    if parts.per:
+    if key.startswith("job=") and "/" not in key:
+        words.append(f"of job {parts.owner!r}")
+    elif parts.per:
         words.append(f"for this {parts.per}" if parts.per in ("run", "session") else f"for {parts.per} {parts.owner!r}")
     if parts.period:
         words.append(f"{'on' if parts.period == 'day' else 'in'} {parts.window}")

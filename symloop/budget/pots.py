@@ -117,6 +117,8 @@ class Budget:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Budget:
         """The budget that was saved: the very object if this process still has it, so that its top-ups count."""
+        if "job" in saved:
+            return job_budget(saved["job"], usd=saved.get("usd"), tokens=saved.get("tokens"))
         budget = cls(**{key: saved.get(key) for key in ("usd", "tokens", "name", "per", "period")})
         budget.id, budget._agent = saved["id"], saved.get("agent")
         return _live.setdefault(budget.id, budget)
@@ -151,6 +153,31 @@ class Budget:
         usd = None if self.usd is None else f"{self.usd:f}"
         arguments = {"usd": usd, "tokens": self.tokens, "name": self.name, "per": self.per, "period": self.period}
         return {key: value for key, value in arguments.items() if value is not None}
+
+
+class _JobBudget(Budget):
+    def __init__(self, job: str, *, usd: Dollars | None, tokens: int | None) -> None:
+        super().__init__(tokens=0)
+        self._pico, self._tokens = parse_limits(usd, tokens)
+        self._job = job
+
+    @property
+    def needs_store(self) -> bool:
+        return True
+
+    def pot(self, scope: Scope, now: float) -> Pot:
+        return Pot(key=f"job={escape(self._job)}", limit_pico=self._pico, limit_tokens=self._tokens, budget=self)
+
+    def to_json(self) -> dict[str, Any]:
+        return self._arguments()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"job": self._job, **super()._arguments()}
+
+
+def job_budget(job: str, usd: Dollars | None = None, tokens: int | None = None) -> Budget:
+    """The budget of a named job: one pot in every process, under whatever limit the code gives now, or none."""
+    return _JobBudget(job, usd=usd, tokens=tokens)
 
 
 def parse_limits(usd: Dollars | None, tokens: int | None) -> tuple[int | None, int | None]:

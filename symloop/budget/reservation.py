@@ -34,6 +34,8 @@ class HoldRequest(NamedTuple):
     """The hex SHA-256 of the body for a granted output limit. Called from any thread."""
     wait: bool = True
     """Whether to wait when only other holds are in the way."""
+    is_queued: bool = False
+    """Whether the request is sent only once its hold is on a receipt. If its process dies first, it costs nothing."""
     agent: str = ""
     """This and the fields after it label the call in the ledger and in spend reports."""
     user: str | None = None

@@ -7,7 +7,7 @@ of the backends/. signing/ signs the ledger's entries, and migrations/ brings an
 
 from symloop.store.base import MemoryStore, Store
 from symloop.store.ledger.audit import Report
-from symloop.store.ledger.receipts import Receipt
+from symloop.store.ledger.receipts import BatchReceipt
 from symloop.store.ledger.reconciling import Reconciliation
 from symloop.store.ledger.spend import Spend
 from symloop.store.rows import HoldInfo
@@ -23,7 +23,7 @@ __all__ = [
     "Lease",
     "LedgerEntry",
     "MemoryStore",
-    "Receipt",
+    "BatchReceipt",
     "Reconciliation",
     "Report",
     "SessionInfo",

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import EllipsisType
 from typing import Any
 
-from symloop.budget import Balance, Budget, Hold, HoldRequest, Limit, Settlement
+from symloop.budget import Balance, Budget, Hold, HoldRequest, Limit, Pot, Settlement
 from symloop.budget.pot_keys import escape
 from symloop.budget.pots import Per, Period
 from symloop.errors import ConfigError
@@ -18,10 +18,10 @@ from symloop.store.backends.memory import MemoryBackend
 from symloop.store.documents import DocumentKey, Documents
 from symloop.store.ledger import entries
 from symloop.store.ledger.audit import Report
-from symloop.store.ledger.balances import list_balances
+from symloop.store.ledger.balances import balance_of, list_balances
 from symloop.store.ledger.holds import Holds
 from symloop.store.ledger.limits import Limits
-from symloop.store.ledger.receipts import Receipt, Receipts
+from symloop.store.ledger.receipts import BatchReceipt, Receipts
 from symloop.store.ledger.reconciling import Reconciler, Reconciliation
 from symloop.store.ledger.recovery import Recovery
 from symloop.store.ledger.spend import Day, Spend, SpendTotals
@@ -50,9 +50,9 @@ class Store:
         self._queues = Queues(backend)
         self._limits = Limits(backend)
         self._recovery = Recovery(backend, self._queues)
-        self._holds = Holds(backend, queues=self._queues, limits=self._limits, recovery=self._recovery)
-        self._receipts = Receipts(backend)
         self._spend = SpendTotals(backend)
+        self._holds = Holds(backend, queues=self._queues, limits=self._limits, recovery=self._recovery, spend=self._spend)
+        self._receipts = Receipts(backend)
         self._reconciler = Reconciler(backend, self._spend)
         self._session_log = SessionLog(backend, self._queues)
         self._catalog = SessionCatalog(backend, self._queues)
@@ -74,9 +74,7 @@ class Store:
         It waits out an outage or a full disk. If the caller is cancelled, the write goes on in the background, and a
         task that was already being cancelled may get no balances. A failure of the log does not lose the charge.
         """
-        balances = await self._holds.settle(hold, settlement, log)
-        self._spend.note_settlement()
-        return balances
+        return await self._holds.settle(hold, settlement, log)
 
     async def attach_receipt(
         self, key: tuple[str, ...], holds: Sequence[Hold], receipt: Any, *, expires_in_s: float
@@ -88,7 +86,7 @@ class Store:
         """
         await self._receipts.attach(key, holds, receipt, expires_in_s=expires_in_s)
 
-    async def adopt_receipts(self, prefix: tuple[str, ...]) -> list[Receipt]:
+    async def adopt_receipts(self, prefix: tuple[str, ...]) -> list[BatchReceipt]:
         """Take over the receipts whose keys start with `prefix`, apart from those of other living processes."""
         return await self._receipts.adopt(prefix)
 
@@ -149,6 +147,11 @@ class Store:
         """Pots in the order of their keys, from the one `after`. `past` adds the days and months that are over."""
         await self._recovery.run()
         return await self.backend.run(partial(list_balances, name=name, user=user, past=past, after=after, limit=limit))
+
+    async def balances_of(self, pots: Sequence[Pot]) -> tuple[Balance, ...]:
+        """The balances that a call on these pots would be judged by now."""
+        await self._recovery.run()
+        return await self.backend.run(lambda tx: tuple(balance_of(tx, pot) for pot in pots))
 
     async def holds(self, *, uncertain: bool = False, after: str = "", limit: int | None = 100) -> list[HoldInfo]:
         """The open holds, or the uncertain ones, from the id `after`."""
@@ -293,6 +296,10 @@ class Store:
         A key that starts with `("session", user or "", id)` or `("user", user)` is deleted with that session or user.
         """
         return await self._documents.update(key, change)
+
+    async def put_documents(self, documents: Mapping[DocumentKey, Any | None]) -> None:
+        """Write several documents together, whatever they were before. None deletes one."""
+        await self._documents.put(documents)
 
     async def list_documents(
         self, prefix: DocumentKey, *, after: DocumentKey | None = None, limit: int = 100

@@ -8,7 +8,7 @@ user.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any
 
@@ -35,13 +35,19 @@ class Documents:
 
         def work(tx: Transaction) -> Any | None:
             value = change(_read(tx, row_key))
-            if value is None:
-                tx.delete(row_key, DocumentRow)
-            else:
-                tx.put(row_key, DocumentRow(key=key, json=to_json(value)))
+            _write(tx, row_key, _row(key, value))
             return value
 
         return await self._backend.run(work, locks=[row_key], reads=[row_key], repeatable=False)
+
+    async def put(self, documents: Mapping[DocumentKey, Any | None]) -> None:
+        rows = {path_key(DOCUMENT, key): _row(key, value) for key, value in documents.items()}
+
+        def work(tx: Transaction) -> None:
+            for row_key, row in rows.items():
+                _write(tx, row_key, row)
+
+        await self._backend.run(work, locks=list(rows))
 
     async def page(self, prefix: DocumentKey, after: DocumentKey | None, limit: int) -> list[tuple[DocumentKey, Any]]:
         def work(tx: Transaction) -> list[DocumentRow]:
@@ -69,3 +75,14 @@ def delete_documents(tx: Transaction, prefix: DocumentKey, limit: int | None = N
 def _read(tx: Transaction, row_key: str) -> Any | None:
     row = tx.get(row_key, DocumentRow)
     return None if row is None else json.loads(row.json)
+
+
+def _row(key: DocumentKey, value: Any | None) -> DocumentRow | None:
+    return None if value is None else DocumentRow(key=key, json=to_json(value))
+
+
+def _write(tx: Transaction, row_key: str, row: DocumentRow | None) -> None:
+    if row is None:
+        tx.delete(row_key, DocumentRow)
+    else:
+        tx.put(row_key, row)

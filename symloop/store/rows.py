@@ -54,6 +54,8 @@ class HoldInfo(NamedTuple):
     user: str | None = None
     session: str | None = None
     tags: Mapping[str, str] = {}
+    is_queued: bool = False
+    """Whether its request is not sent until the hold is on a receipt."""
     partly_settled: bool = False
     """Whether this is only the unconfirmed part of a call whose other part is settled."""
 

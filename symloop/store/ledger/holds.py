@@ -15,8 +15,9 @@ from symloop.money import NOTHING
 from symloop.store.backends.backend import Backend, Transaction
 from symloop.store.ledger.balances import balance_of, rows_read_for
 from symloop.store.ledger.limits import Limits, check_still_declared
-from symloop.store.ledger.postings import hold_locks, post_hold, post_settlement
+from symloop.store.ledger.postings import NEVER_SENT, hold_locks, post_hold, post_settlement
 from symloop.store.ledger.recovery import Recovery
+from symloop.store.ledger.spend import SpendTotals
 from symloop.store.rows import OPEN, TICKETS, HoldInfo
 from symloop.store.sessions.log import write_log
 from symloop.store.sessions.values import Append
@@ -25,17 +26,17 @@ from symloop.store.waiting import Queues, Waiter
 # How often to look for the holds of dead processes: in passing, and when holds stand in the way.
 RECOVER_EVERY_S, RECOVER_WHILE_WAITING_S = 10.0, 0.5
 
-_NEVER_SENT = Settlement("voided", NOTHING, reason="not_sent")
 
 
 class Holds:
     """Opens and ends the holds of one backend. `Store` documents each method."""
 
-    def __init__(self, backend: Backend, *, queues: Queues, limits: Limits, recovery: Recovery) -> None:
+    def __init__(self, backend: Backend, *, queues: Queues, limits: Limits, recovery: Recovery, spend: SpendTotals) -> None:
         self._backend = backend
         self._queues = queues
         self._limits = limits
         self._recovery = recovery
+        self._spend = spend
 
     async def reserve(self, request: HoldRequest, log: Append | None, *, log_if_refused: bool) -> Hold:
         for pot in request.pots:
@@ -47,7 +48,8 @@ class Holds:
         try:
             try:
                 while not (hold := await self._backend.run(attempt.run, locks=locks, reads=reads)):
-                    await self._recovery.run(unless_within_s=RECOVER_WHILE_WAITING_S)
+                    if self._recovery.is_due(RECOVER_WHILE_WAITING_S):
+                        await self._recovery.run()
                     await waiter.wait()
             finally:
                 waiter.leave()
@@ -76,8 +78,11 @@ class Holds:
             balances = await self._backend.save(work, locks=locks, reads=reads, fallback=end_hold)
         finally:
             self._queues.wake(keys)
-        if self._backend.durable:
-            self._recovery.run_later(unless_within_s=RECOVER_EVERY_S)
+        self._spend.note_settlement()
+        if self._backend.durable and balances is not None and self._recovery.is_due(RECOVER_EVERY_S):
+            with suppress(StoreError):  # The call is settled, and another can do these chores.
+                await self._recovery.run()
+                await self._spend.count_some()  # A process that makes only a few calls does its share here.
         return balances or ()
 
     def _locks_and_reads(
@@ -93,7 +98,7 @@ class Holds:
 
     async def _void_unsent(self, hold_id: str, pot_keys: list[str], *, wait: bool) -> None:
         """Void a hold that its caller will never hear of."""
-        void = partial(post_settlement, hold_id=hold_id, settlement=_NEVER_SENT)
+        void = partial(post_settlement, hold_id=hold_id, settlement=NEVER_SENT)
         locks = hold_locks(hold_id, pot_keys)
         if wait:
             with suppress(StoreError):
@@ -125,7 +130,7 @@ class _Reservation:
         if held := tx.get(OPEN + escape(request.id), HoldInfo):  # A commit went through, but its answer was lost.
             return self._hold(held.output_tokens, held.request_hash)._replace(amount=held.amount)
         if self.may_have_hold:  # Or we were away for so long that another process has given that hold up.
-            post_settlement(tx, request.id, _NEVER_SENT)
+            post_settlement(tx, request.id, NEVER_SENT)
         for pot in request.pots:
             if pot.budget:
                 check_still_declared(tx, pot.budget)

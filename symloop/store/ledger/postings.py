@@ -13,6 +13,8 @@ from symloop.money import NOTHING, Amount
 from symloop.store.backends.backend import Transaction
 from symloop.store.rows import OPEN, POT, RECEIPTED, UNCERTAIN, UNCOUNTED, HoldInfo, UncountedRow, limit_key
 
+NEVER_SENT = Settlement("voided", NOTHING, reason="not_sent")
+
 _uncounted_numbers = itertools.count()
 
 
@@ -47,6 +49,7 @@ def post_hold(tx: Transaction, request: HoldRequest, hold: Hold, balances: Seque
         user=request.user,
         session=request.session,
         tags=dict(request.tags),
+        is_queued=request.is_queued,
     )
     entry = _entry("reserved", info, hold.amount)
     entry["request_hash"] = hold.request_hash

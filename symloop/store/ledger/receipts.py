@@ -23,7 +23,7 @@ from symloop.store.rows import OPEN, POT, RECEIPT, RECEIPTED, HoldInfo, ReceiptR
 _READS_IN_ADVANCE = 10_000
 
 
-class Receipt(NamedTuple):
+class BatchReceipt(NamedTuple):
     """A receipt, with those of its holds that are still open."""
 
     key: tuple[str, ...]
@@ -58,7 +58,7 @@ class Receipts:
         reads = [row_key, *open_keys.values()][:_READS_IN_ADVANCE]
         await self._backend.save(work, locks=[row_key], reads=reads)
 
-    async def adopt(self, prefix: tuple[str, ...]) -> list[Receipt]:
+    async def adopt(self, prefix: tuple[str, ...]) -> list[BatchReceipt]:
         keys = await self._backend.run(lambda tx: [key for key, _ in tx.scan(path_key(RECEIPT, prefix), ReceiptRow)])
         adopted = [await self._backend.run(partial(_adopt, row_key=key), locks=[key], reads=[key]) for key in keys]
         return [receipt for receipt in adopted if receipt]
@@ -70,7 +70,7 @@ class Receipts:
             if row := tx.get(row_key, ReceiptRow):
                 for info in _open_holds(tx, row):
                     tx.delete(RECEIPTED + escape(info.id), HoldInfo)
-                    tx.put(OPEN + escape(info.id), info._replace(writer=tx.writer))
+                    tx.put(OPEN + escape(info.id), info._replace(writer=tx.writer, is_queued=False))
                 tx.delete(row_key, ReceiptRow)
 
         def locks(tx: Transaction) -> set[str]:
@@ -80,13 +80,13 @@ class Receipts:
         await self._backend.save(work, locks=[row_key, *await self._backend.run(locks)], reads=[row_key])
 
 
-def _adopt(tx: Transaction, *, row_key: str) -> Receipt | None:
+def _adopt(tx: Transaction, *, row_key: str) -> BatchReceipt | None:
     row = tx.get(row_key, ReceiptRow)
     if row is None or (row.writer != tx.writer and tx.is_alive(row.writer)):
         return None
     tx.put(row_key, row._replace(writer=tx.writer))
     holds = tuple(_as_hold(tx, info) for info in _open_holds(tx, row))
-    return Receipt(key=tuple(row.key), value=json.loads(row.json), holds=holds, expires_at=row.expires_at)
+    return BatchReceipt(key=tuple(row.key), value=json.loads(row.json), holds=holds, expires_at=row.expires_at)
 
 
 def _open_holds(tx: Transaction, row: ReceiptRow) -> list[HoldInfo]:

@@ -1,6 +1,7 @@
 """Ending the holds that nobody will settle: those of dead processes, and those whose receipt has expired.
 
-Their requests may have been billed, so they become uncertain charges.
+Their requests may have been billed, so they become uncertain charges. Only a request that was still queued for a
+batch is known not to have been sent.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import NamedTuple
 from symloop.budget import Settlement
 from symloop.budget.pot_keys import escape
 from symloop.store.backends.backend import Backend, Transaction
-from symloop.store.ledger.postings import hold_locks, post_settlement
+from symloop.store.ledger.postings import NEVER_SENT, hold_locks, post_settlement
 from symloop.store.rows import OPEN, RECEIPT, RECEIPTED, HoldInfo, ReceiptRow
 from symloop.store.waiting import Queues
 
@@ -28,7 +29,9 @@ class _Abandoned(NamedTuple):
 
     def give_up(self, tx: Transaction) -> None:
         if tx.get(self.prefix + escape(self.hold.id), HoldInfo):  # It may have been settled since it was found.
-            post_settlement(tx, self.hold.id, Settlement("uncertain", self.hold.amount, reason=self.reason))
+            is_unsent = self.hold.is_queued and self.prefix == OPEN
+            settlement = NEVER_SENT if is_unsent else Settlement("uncertain", self.hold.amount, reason=self.reason)
+            post_settlement(tx, self.hold.id, settlement)
 
 
 class Recovery:
@@ -39,28 +42,18 @@ class Recovery:
         self._queues = queues
         self._last_run_at = -math.inf
 
-    async def run(self, *, unless_within_s: float = 0.0) -> None:
-        """Give up the abandoned holds, unless this process has looked for them within so many seconds."""
-        if self._is_due(unless_within_s) and (found := await self._backend.run(self._find)):
+    def is_due(self, every_s: float) -> bool:
+        """Whether this process has not looked for so many seconds."""
+        return time.monotonic() - self._last_run_at >= every_s
+
+    async def run(self) -> None:
+        """Give up the abandoned holds."""
+        self._last_run_at = time.monotonic()
+        if found := await self._backend.run(self._find):
             await asyncio.gather(
                 *(self._backend.run(each.give_up, locks=hold_locks(each.hold.id, each.hold.pots)) for each in found)
             )
             self._queues.wake({key for each in found for key in each.hold.pots})
-
-    def run_later(self, *, unless_within_s: float) -> None:
-        """`run`, with nobody waiting for it."""
-
-        def work(tx: Transaction) -> None:
-            for each in self._find(tx):
-                self._backend.run_later(each.give_up, locks=hold_locks(each.hold.id, each.hold.pots), until_done=False)
-
-        if self._is_due(unless_within_s):
-            self._backend.run_later(work, locks=(), until_done=False)
-
-    def _is_due(self, unless_within_s: float) -> bool:
-        if is_due := time.monotonic() - self._last_run_at >= unless_within_s:
-            self._last_run_at = time.monotonic()
-        return is_due
 
     def _find(self, tx: Transaction) -> list[_Abandoned]:
         holds = [hold for _, hold in tx.scan(OPEN, HoldInfo)]

@@ -70,7 +70,7 @@ class SpendTotals:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._until_next_count = 1  # So that processes which make only a few calls do their share.
+        self._until_next_count = COUNT_EVERY
 
     def note_settlement(self) -> None:
         """Have the uncounted rows added up in the background, if enough of them have gathered."""
@@ -110,8 +110,12 @@ class SpendTotals:
             await self._backend.run(lambda tx: tx.sum_spend(_TAG_NAMES, user=_EVERYONE, days=days, group_by="value"))
         )
 
+    async def count_some(self) -> int:
+        """Add some of the uncounted rows to the totals, and return how many."""
+        return await self._backend.run(_count_some, locks=[_LOCK])
+
     async def _count_all(self) -> None:
-        while await self._backend.run(_count_some, locks=[_LOCK]) == COUNTED_PER_COMMIT:
+        while await self.count_some() == COUNTED_PER_COMMIT:
             pass
 
 
