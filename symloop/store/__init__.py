@@ -18,12 +18,12 @@ from symloop.store.urls import open_store
 
 __all__ = [
     "Append",
+    "BatchReceipt",
     "HoldInfo",
     "Keys",
     "Lease",
     "LedgerEntry",
     "MemoryStore",
-    "BatchReceipt",
     "Reconciliation",
     "Report",
     "SessionInfo",

@@ -51,7 +51,9 @@ class Store:
         self._limits = Limits(backend)
         self._recovery = Recovery(backend, self._queues)
         self._spend = SpendTotals(backend)
-        self._holds = Holds(backend, queues=self._queues, limits=self._limits, recovery=self._recovery, spend=self._spend)
+        self._holds = Holds(
+            backend, queues=self._queues, limits=self._limits, recovery=self._recovery, spend=self._spend
+        )
         self._receipts = Receipts(backend)
         self._reconciler = Reconciler(backend, self._spend)
         self._session_log = SessionLog(backend, self._queues)

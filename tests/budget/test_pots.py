@@ -34,7 +34,7 @@ def test_amounts_as_people_write_them_are_exact(usd):
         ({"tokens": 1.5}, "tokens=1.5"),
         ({"tokens": True}, "tokens=True"),
         ({"usd": 1, "name": " "}, "cannot name"),
-        ({"usd": 1, "per": "team"}, "per='team'"),
+        ({"usd": 1, "per": "day"}, "per='day'"),
         ({"usd": 1, "period": "week"}, "period='week'"),
     ],
 )

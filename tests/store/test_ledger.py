@@ -194,7 +194,7 @@ async def test_many_threads_and_loops_spend_all_of_a_budget_and_no_more(store):
     assert (await store.verify()).ok
 
 
-async def test_code_creates_a_named_limit_and_only_the_store_changes_it(store):
+async def test_code_creates_a_named_limit_and_only_the_store_raises_it(store):
     await spend(store, Budget(tokens=15, name="team"))
     with pytest.raises(Exhausted):
         await spend(store, Budget(tokens=1000, name="team"))
@@ -203,7 +203,7 @@ async def test_code_creates_a_named_limit_and_only_the_store_changes_it(store):
     limit = await store.set_limit("team", usd="$2")
     assert (limit.limit_pico, limit.limit_tokens) == (2 * 10**12, 20)
     await store.set_limit("team", tokens=None)
-    assert (await spend(store, Budget(tokens=1, name="team")))[0].limit_tokens is None
+    assert (await spend(store, Budget(tokens=1000, name="team")))[0].limit_tokens is None
     assert (await kinds(store)).count("limit") == 4
     assert (await store.verify()).ok
 

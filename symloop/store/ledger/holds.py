@@ -11,7 +11,6 @@ from symloop.budget import Balance, Hold, HoldRequest, Settlement
 from symloop.budget.pot_keys import escape
 from symloop.budget.reservation import distinct, grant, refusal
 from symloop.errors import StoreError
-from symloop.money import NOTHING
 from symloop.store.backends.backend import Backend, Transaction
 from symloop.store.ledger.balances import balance_of, rows_read_for
 from symloop.store.ledger.limits import Limits, check_still_declared
@@ -27,11 +26,12 @@ from symloop.store.waiting import Queues, Waiter
 RECOVER_EVERY_S, RECOVER_WHILE_WAITING_S = 10.0, 0.5
 
 
-
 class Holds:
     """Opens and ends the holds of one backend. `Store` documents each method."""
 
-    def __init__(self, backend: Backend, *, queues: Queues, limits: Limits, recovery: Recovery, spend: SpendTotals) -> None:
+    def __init__(
+        self, backend: Backend, *, queues: Queues, limits: Limits, recovery: Recovery, spend: SpendTotals
+    ) -> None:
         self._backend = backend
         self._queues = queues
         self._limits = limits
