@@ -1,1 +1,1 @@
-"""The built-in cache strategies, one to a file."""
+"""The built-in cache strategies."""

@@ -1,7 +1,8 @@
 """Cache decisions: where markers go, when an entry is refreshed, and why a read missed. No I/O and no clock."""
 
 from symloop.cache.driver import CacheDriver, Learning
-from symloop.cache.layout import Entry, Layout
+from symloop.cache.entries import Entry
+from symloop.cache.layout import Layout
 from symloop.cache.markers import AUTOMATIC, Marker, Markers, Notice
 from symloop.cache.misses import Cause, Miss
 from symloop.cache.outline import Block, Outline

@@ -4,28 +4,16 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
+from symloop.cache.entries import Entry
 from symloop.cache.outline import Block, Outline
 from symloop.cache.waits import Pace, WaitKind, rates_for
-from symloop.models import Rates, Rules, ttl_seconds
+from symloop.models import Rates, Rules
 
 _INDEX = attrgetter("index")
-
-
-class Entry(NamedTuple):
-    """A prefix that this conversation has put in the provider's cache."""
-
-    index: int  # type: ignore[assignment]
-    ttl: str
-    used_at: float
-    """The start of the last request that wrote or read it."""
-
-    @property
-    def expires_at(self) -> float:
-        return self.used_at + ttl_seconds(self.ttl)
 
 
 class Blocks(Sequence[Block]):
@@ -55,14 +43,16 @@ class Blocks(Sequence[Block]):
         return repr(list(self))
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Layout:
     """One request. It ends at the last block that will be sent again, so a throw-away note is not in it."""
 
     _outline: Outline
     _length: int
     _scale: float
-    _too_short: int
+    """Corrects the outline's estimates."""
+    _too_short_through: int
+    """The last block of a prefix that was marked and that the provider did not cache, or -1."""
     slots: int
     """How many markers the strategy may return."""
     ttl: str | None
@@ -80,6 +70,7 @@ class Layout:
 
     @property
     def rules(self) -> Rules:
+        """The model's slots, TTLs, lookback and minimum."""
         return self._outline.model.rules
 
     @property
@@ -89,14 +80,17 @@ class Layout:
 
     @property
     def blocks(self) -> Sequence[Block]:
+        """The tools, then the instructions, then the messages."""
         return Blocks(self._outline.blocks, 0, self._length)
 
     @property
     def tools(self) -> Sequence[Block]:
+        """One block for each tool's definition."""
         return Blocks(self._outline.blocks, 0, self._outline.tool_count)
 
     @property
     def instructions(self) -> Sequence[Block]:
+        """One block for each layer of the instructions."""
         return Blocks(self._outline.blocks, self._outline.tool_count, self._outline.head_count)
 
     @property
@@ -143,6 +137,7 @@ class Layout:
         return block if block and block.index < self._length and self.finds(block.index, entry_index) else None
 
     def markable_before(self, index: int) -> Block | None:
+        """The last block before this index that can carry a marker."""
         count = bisect_left(self._outline.markable, index, key=_INDEX)
         return self._outline.markable[count - 1] if count else None
 
@@ -161,13 +156,15 @@ class Layout:
         """Whether the prefix seems long enough to be cached. A marker on a shorter one is ignored, and is free."""
         if any(entry.index <= index for entry in self.entries):
             return True
-        return index > self._too_short and self.tokens(index) >= (self.rules.min_tokens or 0)
+        return index > self._too_short_through and self.tokens(index) >= (self.rules.min_tokens or 0)
 
     def finds(self, marker_index: int, entry_index: int) -> bool:
         """Whether a marker on the first block looks back far enough to read an entry at the second."""
-        blocks = self._outline.blocks
-        distance = blocks[marker_index].position - blocks[entry_index].position
-        return marker_index >= entry_index and distance < self.rules.lookback
+        return self._outline.finds(marker_index, entry_index)
+
+    def copy(self) -> Layout:
+        """A layout that stays as it is when the conversation goes on."""
+        return replace(self, _outline=self._outline.copy())
 
     @staticmethod
     def _before(blocks: list[Block], index: int) -> Blocks:

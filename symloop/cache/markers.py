@@ -1,14 +1,14 @@
-"""Cache markers, and the rules that a provider holds them to."""
+"""Cache markers, and the rules that a provider sets for them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from symloop.cache.outline import Outline
 from symloop.models import ttl_seconds
 
-if TYPE_CHECKING:
-    from symloop.cache.outline import Outline
+TTL_PATTERN = r"[1-9]\d{0,3}[mh]"
 
 AUTOMATIC = -1
 """As a marker's index: let the provider mark the last block itself. It takes a slot like any other."""
@@ -64,7 +64,7 @@ def broken_rule(markers: Sequence[Marker], outline: Outline) -> str | None:
     return None
 
 
-def beside(pinned: Sequence[Marker], ours: Sequence[Marker], outline: Outline) -> list[Marker]:
+def fit_beside(pinned: Sequence[Marker], ours: Sequence[Marker], outline: Outline) -> list[Marker]:
     """Our markers, giving way to the caller's: off their blocks, and with TTLs that keep the order legal."""
 
     def place(marker: Marker) -> int:

@@ -8,12 +8,12 @@ from decimal import Decimal
 from enum import StrEnum
 from typing import Any
 
-from symloop.cache.outline import Outline
-from symloop.cache.trail import Trail
 from symloop.money import to_usd
 
 
 class Cause(StrEnum):
+    """What made a request miss. docs/caching.md says what helps against each."""
+
     TOOLS_CHANGED = "tools_changed"
     INSTRUCTIONS_CHANGED = "instructions_changed"
     SETTING_CHANGED = "setting_changed"
@@ -29,16 +29,19 @@ class Cause(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Miss:
+    """A request that read less than it could have."""
+
     cause: Cause
     detail: str
     """Which part, or after how long. It holds no prompt text."""
     tokens: int
-    """That would have been read."""
+    """How many more tokens a hit would have read."""
     pico: int | None
     """What they cost over a read; None when the model has no known price."""
 
     @property
     def cost(self) -> Decimal | None:
+        """`pico` in dollars."""
         return to_usd(self.pico)
 
     def __str__(self) -> str:
@@ -46,44 +49,10 @@ class Miss:
         return f"{self.cause}: {self.detail} ({self.tokens:,} tokens{price})"
 
     def to_json(self) -> dict[str, Any]:
+        """The form in which a session stores it."""
         return {"cause": self.cause.value, "detail": self.detail, "tokens": self.tokens, "pico": self.pico}
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Miss:
+        """The inverse of `to_json`."""
         return cls(Cause(record["cause"]), record["detail"], record["tokens"], record["pico"])
-
-
-def what_changed(trail: Trail, outline: Outline, shared: int, through: int) -> tuple[Cause, str] | None:
-    """The first difference between the last request, up to block `through`, and this one."""
-    if outline.model.name != trail.model:
-        return Cause.MODEL_CHANGED, f"from {trail.model} to {outline.model.name}"
-    if outline.head_digest != trail.head_digest:
-        return _head_change(trail, outline)
-    if outline.settings != trail.settings:
-        names = {name for name, _ in outline.settings.items() ^ trail.settings.items()}
-        return Cause.SETTING_CHANGED, f"{', '.join(sorted(names))} changed"
-    if shared > through:
-        return None
-    number = shared - outline.head_count + 1
-    if shared == len(outline):
-        return Cause.MESSAGE_CHANGED, f"the messages were cut before block {number}"
-    return Cause.MESSAGE_CHANGED, f"block {number} of the messages ({outline.blocks[shared].kind}) differs"
-
-
-def _head_change(trail: Trail, outline: Outline) -> tuple[Cause, str]:
-    for kind, cause in (("tool", Cause.TOOLS_CHANGED), ("instructions", Cause.INSTRUCTIONS_CHANGED)):
-        before, after = (
-            {block.label or f"block {block.index + 1}": block.own_digest for block in head if block.kind == kind}
-            for head in (trail.head, outline.blocks[: outline.head_count])
-        )
-        changes = [f"{label} was removed" for label in before if label not in after]
-        changes += [
-            f"{label} {'changed' if label in before else 'was added'}"
-            for label, digest in after.items()
-            if before.get(label) != digest
-        ]
-        if changes:
-            return cause, ", ".join(changes[:3]) + (f", and {len(changes) - 3} more" if len(changes) > 3 else "")
-        if list(before) != list(after):
-            return cause, "their order changed"
-    return Cause.INSTRUCTIONS_CHANGED, "the instructions changed"

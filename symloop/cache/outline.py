@@ -15,6 +15,8 @@ _SENT_TOGETHER = ("user", "tool_result")
 
 
 class Block(NamedTuple):
+    """One tool, one layer of the instructions, or one part of a message."""
+
     index: int  # type: ignore[assignment]
     kind: BlockKind
     tokens: int
@@ -29,7 +31,9 @@ class Block(NamedTuple):
     digest: str
     """Of the tools and instructions up to here; in a message, of the messages up to here."""
     label: str = ""
+    """What to call a tool or a layer when it causes a miss."""
     own_digest: str = ""
+    """Of a tool or a layer alone."""
 
 
 class Outline:
@@ -44,24 +48,30 @@ class Outline:
         self.blocks: list[Block] = []
         self.markable: list[Block] = []
         self.boundaries: list[Block] = []
-        """Closed and markable. A block joins once the next one shows that its run is over."""
+        """The markable blocks that end a message, with no tool call unanswered. One joins when the next is added."""
         self.turns: list[Block] = []
         """The first block of each of the user's messages."""
         self.tool_count = 0
         self.head_count = 0
-        """Tools and instructions."""
+        """How many blocks are tools or instructions, which together are the request's *head*."""
 
     def __len__(self) -> int:
         return len(self.blocks)
 
     @property
     def head_digest(self) -> str:
+        """Names the tools and instructions together."""
         return self.blocks[self.head_count - 1].digest if self.head_count else ""
 
     @property
     def automatic_index(self) -> int:
         """The block that the provider's own marker lands on."""
         return next((block.index for block in reversed(self.blocks) if block.kind != "thinking"), 0)
+
+    def finds(self, marker_index: int, entry_index: int) -> bool:
+        """Whether a marker on the first block looks back far enough to read an entry at the second."""
+        distance = self.blocks[marker_index].position - self.blocks[entry_index].position
+        return marker_index >= entry_index and distance < self.model.rules.lookback
 
     def prefix_digest(self, index: int) -> str:
         """The same in any conversation that starts with the same blocks, up to this one."""
@@ -77,6 +87,7 @@ class Outline:
     def add(
         self, kind: BlockKind, tokens: int, digest: bytes, markable: bool, label: str = "", own: bytes = b""
     ) -> None:
+        """Append a block. `digest` covers the messages up to it. A tool or layer gives its `own`, and a `label`."""
         rules, index = self.model.rules, len(self.blocks)
         last = self.blocks[-1] if index else _BEFORE_THE_FIRST
         same_kind = kind == last.kind
@@ -89,17 +100,18 @@ class Outline:
         run_goes_on = same_kind and kind in _SENT_TOGETHER
         if index > self.head_count and last.markable and not last.open_calls and not run_goes_on:
             self.boundaries.append(last)
+        shares_position = same_kind and kind in _TOOL_TRAFFIC and rules.merges_tool_runs
         block = Block(
-            index,
-            kind,
-            tokens,
-            last.end + tokens,
-            last.position + (not (same_kind and kind in _TOOL_TRAFFIC and rules.merges_tool_runs)),
-            markable and kind in rules.markable,
-            _open_calls(last, kind),
-            digest[:8].hex(),
-            label,
-            own_digest,
+            index=index,
+            kind=kind,
+            tokens=tokens,
+            end=last.end + tokens,
+            position=last.position if shares_position else last.position + 1,
+            markable=markable and kind in rules.markable,
+            open_calls=_open_calls(last, kind),
+            digest=digest[:8].hex(),
+            label=label,
+            own_digest=own_digest,
         )
         self.blocks.append(block)
         if block.markable:
@@ -119,13 +131,14 @@ class Outline:
         self.head_count = min(self.head_count, length)
 
     def copy(self) -> Outline:
+        """An outline that can change without changing this one."""
         twin = copy.copy(self)
         twin.blocks, twin.markable = self.blocks.copy(), self.markable.copy()
         twin.boundaries, twin.turns = self.boundaries.copy(), self.turns.copy()
         return twin
 
 
-_BEFORE_THE_FIRST = Block(-1, "other", 0, 0, 0, False, 0, "")
+_BEFORE_THE_FIRST = Block(index=-1, kind="other", tokens=0, end=0, position=0, markable=False, open_calls=0, digest="")
 
 
 def _open_calls(last: Block, kind: BlockKind) -> int:

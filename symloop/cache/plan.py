@@ -2,38 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from symloop.cache.layout import Entry, Layout
-from symloop.cache.markers import AUTOMATIC, Marker, Markers, Notice, beside, broken_rule, in_order
+from symloop.cache.entries import Entry
+from symloop.cache.markers import AUTOMATIC, Marker, Markers, Notice
 from symloop.cache.outline import Outline
 from symloop.cache.policy import Policy
-from symloop.errors import PlacementError
 from symloop.messages import Purpose
-from symloop.models import ttl_seconds
-
-# Until a size has been reported, an estimate can be this many times too small.
-_ESTIMATE_ERROR = 2
-
-
-class IllegalPlacement(PlacementError):
-    """Takes a strategy's name, and the rule that it broke."""
-
-    def __str__(self) -> str:
-        name, rule = self.args
-        return f"The strategy {name!r} made an illegal placement: {rule}. check_strategy finds the smallest case."
 
 
 @dataclass(slots=True)
 class Plan:
+    """The markers to send, and what the planner needs back once the request has succeeded."""
+
     markers: Markers
     """The caller's and ours, ascending, each with its TTL."""
     automatic: str | None
     """The TTL of the provider's own marker, when the request asks for one."""
     notices: tuple[Notice, ...]
     cold_prefixes: Mapping[Hashable, int]
-    """What it would write, named alike in any request that would write the same."""
+    """The prefixes that it would write from cold, with their TTLs in seconds. Equal prefixes have equal keys."""
     purpose: Purpose
     policy: Policy
     chosen: Markers
@@ -41,9 +30,11 @@ class Plan:
     ours: Markers
     """Ours, as they are sent."""
     entries: tuple[Entry, ...]
+    """The live entries that the request starts with."""
     shared: int
-    """Leading blocks that the last request had too."""
+    """How many leading blocks the last request had too."""
     lasting: int
+    """How many leading blocks will be sent again."""
 
     @property
     def ttls(self) -> set[str]:
@@ -53,75 +44,3 @@ class Plan:
     def marked(self, outline: Outline) -> Markers:
         """Every marker by its block, the automatic one included."""
         return (*self.markers, Marker(outline.automatic_index, self.automatic)) if self.automatic else self.markers
-
-
-def callers_markers(outline: Outline, pinned: Sequence[Marker], automatic: str | None) -> list[Marker]:
-    default = next(iter(outline.model.rules.ttls), None)
-    markers = in_order([Marker(index, ttl or default) for index, ttl in pinned])
-    if automatic:
-        markers.append(Marker(AUTOMATIC, automatic))
-    if rule := broken_rule(markers, outline):
-        raise PlacementError(f"The caller's own cache markers are illegal: {rule}. Change or remove them.")
-    return markers
-
-
-def checked(chosen: object, outline: Outline, policy: Policy, slots: int) -> list[Marker]:
-    """A strategy's markers, in order and with their TTLs filled in."""
-    rule: str | None
-    if not isinstance(chosen, tuple | list) or not all(type(m) is Marker and type(m.index) is int for m in chosen):
-        rule = f"place() must return a tuple of Marker(index), not {chosen!r}"
-    elif len(chosen) > slots:
-        rule = f"{len(chosen)} markers are too many for layout.slots, which is {slots}"
-    else:
-        default = policy.ttl or next(iter(outline.model.rules.ttls), None)
-        for_tools = policy.tools_ttl or default
-        markers = [
-            Marker(index, ttl or (for_tools if 0 <= index < outline.tool_count else default))
-            for index, ttl in in_order(chosen)
-        ]
-        if not (rule := broken_rule(markers, outline)):
-            return markers
-    raise IllegalPlacement(policy.name, rule)
-
-
-def joined(pinned: list[Marker], ours: list[Marker], outline: Outline, notices: list[Notice]) -> list[Marker]:
-    fitted = beside(pinned, ours, outline)
-    asked = dict(ours)
-    if any(ttl_seconds(ttl) < ttl_seconds(asked[index]) for index, ttl in fitted):
-        notices.append(
-            Notice("ttl_shortened", "A marker cannot outlive the caller's own earlier one, so it takes its TTL.")
-        )
-    return in_order([*pinned, *fitted])
-
-
-def limits(layout: Layout, outline: Outline, policy: Policy) -> list[Notice]:
-    """What keeps this request from being cached as asked."""
-    model, minimum = outline.model, layout.rules.min_tokens
-    if not policy.enabled or not model.rules.slots:
-        return []
-    notices = []
-    if not layout.slots:
-        notices.append(Notice("no_slots", f"The caller's own markers fill all {model.rules.slots} slots."))
-    elif (own := getattr(policy.strategy, "notice", None)) and (notice := own(layout)):
-        notices.append(notice)
-    if minimum is None:
-        message = (
-            f"The shortest prefix that {model.name} caches is not known. Give it with register_model(min_tokens=)."
-        )
-        notices.append(Notice("unknown_model", message))
-    elif len(outline) and not layout.reaches_minimum(len(outline) - 1):
-        message = f"The prompt is about {layout.tokens(-1):,} tokens, and {model.name} caches none under {minimum:,}."
-        notices.append(Notice("under_minimum", message))
-    return notices
-
-
-def cold_prefixes(layout: Layout, outline: Outline, markers: Sequence[Marker]) -> dict[Hashable, int]:
-    """The marked prefixes that may be cacheable, with their TTLs in seconds, unless the conversation has an entry."""
-    if layout.entries:
-        return {}
-    minimum, settings = layout.rules.min_tokens or 0, frozenset(outline.settings.items())
-    return {
-        (outline.model.name, settings, outline.prefix_digest(index)): ttl_seconds(ttl)
-        for index, ttl in markers
-        if layout.tokens(index) * _ESTIMATE_ERROR >= minimum
-    }

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, Literal
 
-from symloop.cache.markers import Notice
+from symloop.cache.markers import TTL_PATTERN, Notice
 from symloop.cache.strategy import Strategy, as_strategy, find_strategy, strategy_names, supports
 from symloop.cache.waits import Observation
 from symloop.errors import ConfigError
@@ -44,7 +44,7 @@ class CachePolicy:
         elif strategy is not None:
             strategy = as_strategy(strategy)
         for name, lifetime in (("ttl", ttl), ("tools_ttl", tools_ttl)):
-            if lifetime is not None and not (isinstance(lifetime, str) and re.fullmatch(r"[1-9]\d{0,3}[mh]", lifetime)):
+            if lifetime is not None and not (isinstance(lifetime, str) and re.fullmatch(TTL_PATTERN, lifetime)):
                 raise ConfigError(f'{name}={lifetime!r} is not a TTL. Write minutes or hours, such as "5m" or "1h".')
         for name, flag in (("keep_alive", keep_alive), ("enabled", enabled)):
             if not isinstance(flag, bool | None):
@@ -70,15 +70,18 @@ class CachePolicy:
 
     @property
     def turns_off(self) -> bool:
+        """Whether this level asks for no caching."""
         return self.enabled is False or self.strategy == "off"
 
     def to_json(self) -> dict[str, Any]:
+        """The fields that are set, as a stored preference keeps them."""
         if not isinstance(self.strategy, str | None):
             raise ConfigError(f"{self.strategy!r} cannot be stored. Register the strategy and give its name.")
         return self._set(_FIELDS)
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> CachePolicy:
+        """The inverse of `to_json`. Raises `ConfigError` for anything else."""
         if not isinstance(record, Mapping) or record.keys() - set(_FIELDS):
             raise ConfigError(f"{record!r} is not a cache policy: an object with any of {', '.join(_FIELDS)}.")
         return cls(**record)
@@ -216,11 +219,12 @@ def learn(policy: Policy, learned: Mapping[str, Any] | None, observations: Itera
     fold = getattr(policy.strategy, "learn", None)
     if fold is None:
         return learned
-    state = known_to(policy, learned)
+    state = learned_by(policy, learned)
     for observation in observations:
         state = fold(state, observation)
     return {**(learned or {}), policy.name: state}
 
 
-def known_to(policy: Policy, learned: Mapping[str, Any] | None) -> Any:
+def learned_by(policy: Policy, learned: Mapping[str, Any] | None) -> Any:
+    """The policy's strategy's part of what an agent has learned."""
     return learned.get(policy.name) if learned else None

@@ -54,6 +54,7 @@ def register_strategy(name: str) -> Callable[[T], T]:
 
 
 def find_strategy(name: str) -> Strategy:
+    """The strategy registered or installed under this name."""
     if name not in _found:
         points = _installed().get(name)
         if not points:
@@ -67,6 +68,7 @@ def find_strategy(name: str) -> Strategy:
 
 
 def as_strategy(value: Any) -> Strategy:
+    """The strategy itself, or an instance if it is a class."""
     if not callable(getattr(value, "place", None)):
         raise ConfigError(f"{value!r} is not a strategy. Give a name, or an object with place(layout, held).")
     strategy: Strategy = value() if isinstance(value, type) else value
@@ -74,6 +76,7 @@ def as_strategy(value: Any) -> Strategy:
 
 
 def strategy_names() -> list[str]:
+    """Every name that `find_strategy` knows, sorted."""
     return sorted({*_found, *_installed()})
 
 
@@ -83,6 +86,7 @@ def describe_strategy(name: str) -> str:
 
 
 def supports(strategy: Strategy, rules: Rules) -> bool:
+    """Whether the strategy can run on a model with these rules."""
     own_test = getattr(strategy, "supports", None)
     return bool(own_test(rules) if own_test else rules.slots)
 

@@ -15,6 +15,8 @@ IDLE_LIMIT_S = 4 * 3600
 
 
 class Pause(NamedTuple):
+    """A wait that outlasted the shortest TTL, or after which the history changed."""
+
     kind: WaitKind
     gap_s: float
     shared: float
@@ -28,7 +30,7 @@ class Pace(NamedTuple):
     turns: int = 0
     """Waits for the user that have ended."""
     pauses: tuple[Pause, ...] = ()
-    """The latest waits that outlasted the shortest TTL, or after which the history changed."""
+    """The latest ones, oldest first."""
 
 
 class Wait(NamedTuple):

@@ -1,6 +1,6 @@
 """What recorded traffic would have cost under each strategy."""
 
-from symloop.replay.engine import Bill, Replay, replay
+from symloop.replay.billing import Bill, Replay, replay
 from symloop.replay.report import html_report
 from symloop.replay.trace import Conversation, Step, TraceError, read_traces
 

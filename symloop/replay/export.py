@@ -5,20 +5,21 @@ Each request's size is the provider's own count. How that is shared among its bl
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+from symloop.budget.bound import block_sizes
 from symloop.messages import Block, Media, Message, Text, Thinking, ToolCall, ToolResult
+from symloop.models import Rules
 from symloop.session.records import Epoch, Paused, Record, RunBegan, Step
 from symloop.session.state import Session
 
 Sized = tuple[str, int]
 """A block's kind and tokens."""
 
-_BYTES_PER_TOKEN = 4
-_MEDIA_TOKENS = 1600
 _SUMMARY_NOTE: Sized = ("user", 80)
 _TOOL_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
 
@@ -139,7 +140,7 @@ def _kind(block: Block, message: Message) -> str:
 def _guess(block: Block) -> int:
     match block:
         case Media():
-            return _MEDIA_TOKENS
+            return block_sizes(4 * math.ceil(len(block.data) / 3), [block], Rules())[0]
         case ToolResult():
             return 1 + sum(map(_guess, block.content))
         case ToolCall():
@@ -148,4 +149,4 @@ def _guess(block: Block) -> int:
             text = block.text
         case _:
             text = block.native
-    return 1 + len(text.encode(errors="replace")) // _BYTES_PER_TOKEN
+    return 1 + block_sizes(len(text.encode(errors="replace")), (), Rules())[0]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
-from symloop.cache import Marker, Miss, Outline, Plan, Planner, Policy, Purpose, WaitKind, learn
+from symloop.cache import CacheDriver, Marker, Miss, Outline, Plan, Purpose, WaitKind
 from symloop.models import BlockKind, Model
 from symloop.replay.trace import Step
 from symloop.simulator.prefix_cache import PrefixCache
@@ -22,7 +22,7 @@ class _Prefix(NamedTuple):
     position: int
 
 
-class Prompt:
+class TextlessRequest:
     """The current request, as the planner and the provider each see it. No two appended blocks are alike."""
 
     def __init__(self, model: Model, tools: Sequence[int], layers: Sequence[int]) -> None:
@@ -64,59 +64,40 @@ class Prompt:
 
 
 class Call(NamedTuple):
+    """One request or refresh, as it was billed."""
+
     at: float
     plan: Plan
     usage: Usage
     miss: Miss | None
 
 
-class Learner:
-    """One agent: a policy, and what it has learned across its conversations."""
-
-    def __init__(self, policy: Policy, refresh: frozenset[WaitKind]) -> None:
-        self.policy = policy
-        self.refresh = refresh
-        """The waits in which it can refresh."""
-        self.learned: Any = None
-
-
 class Player:
     """One conversation of an agent, which starts with a cold cache of its own."""
 
-    def __init__(self, agent: Learner, prompt: Prompt) -> None:
-        self.agent = agent
-        self.prompt = prompt
-        self.planner = Planner()
-        self._cache = PrefixCache(prompt.model.rules)
+    def __init__(self, driver: CacheDriver, request: TextlessRequest) -> None:
+        self._driver = driver
+        self._request = request
+        self._cache = PrefixCache(request.model.rules)
 
     def send(
         self, now: float, purpose: Purpose = "step", pinned: Sequence[Marker] = (), lasting: int | None = None
     ) -> Call:
-        agent, prompt = self.agent, self.prompt
-        plan = self.planner.plan(
-            prompt.outline,
-            agent.policy,
-            now=now,
-            learned=agent.learned,
-            pinned=pinned,
-            refresh=agent.refresh,
-            lasting=lasting,
-            purpose=purpose,
-        )
+        """Plan the current request, have the simulated cache bill it, and record the result."""
+        request = self._request
+        plan = self._driver.plan(request.outline, now=now, purpose=purpose, pinned=pinned, lasting=lasting)
         markers: Any = plan.markers  # A plan's TTLs are all filled in.
         bill = self._cache.request(
-            prompt.prefixes, markers, now, automatic=plan.automatic, boundaries=prompt.message_ends
+            request.prefixes, markers, now, automatic=plan.automatic, boundaries=request.message_ends
         )
-        usage = Usage(prompt.prefixes[-1].tokens, 0, bill.read, sum(bill.written.values()), bill.written)
-        return Call(now, plan, usage, self.planner.record(prompt.outline, plan, usage, started_at=now))
+        usage = Usage(request.prefixes[-1].tokens, 0, bill.read, sum(bill.written.values()), bill.written)
+        return Call(now, plan, usage, self._driver.record(request.outline, plan, usage, started_at=now))
 
     def wait(self, kind: WaitKind, since: float, until: float, pinned: Sequence[Marker] = ()) -> Iterator[Call]:
         """The refreshes sent between a reply and the next request. The policy is never told when that comes."""
-        agent, planner = self.agent, self.planner
-        planner.wait_began(kind, since)
-        agent.learned = learn(agent.policy, agent.learned, planner.take_observations())
-        while kind in agent.refresh and (due := planner.refresh_at()) is not None:
+        self._driver.wait(kind, since)
+        while (due := self._driver.refresh_at(kind)) is not None:
             now = max(since, due)
-            if now >= until or not planner.wants_refresh(agent.policy, now=now, learned=agent.learned):
+            if now >= until or not self._driver.wants_refresh(now):
                 return
             yield self.send(now, "refresh", pinned)

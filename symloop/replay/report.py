@@ -8,7 +8,7 @@ from html import escape
 
 from symloop.cache import Cause
 from symloop.money import to_usd
-from symloop.replay.engine import Bill, Replay, Tokens
+from symloop.replay.billing import Bill, Replay, Tokens
 
 _MAX_COLUMNS = 60
 _PARTS = ("read", "written", "uncached")

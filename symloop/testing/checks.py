@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,7 +26,7 @@ from symloop.cache import (
     WaitKind,
     resolve_policy,
 )
-from symloop.cache.plan import IllegalPlacement
+from symloop.cache.placement import IllegalPlacement
 from symloop.cache.strategy import supports
 from symloop.errors import ConfigError
 from symloop.models import find_model
@@ -114,7 +113,7 @@ class _Witness:
         return getattr(self._strategy, name)
 
     def place(self, layout: Layout, held: Markers) -> Any:
-        return self._ask("place", layout.learned, replace(layout, _outline=layout._outline.copy()), held)
+        return self._ask("place", layout.learned, layout.copy(), held)
 
     def _refresh(self, wait: Wait) -> bool:
         answer = self._ask("refresh", wait.learned, wait)

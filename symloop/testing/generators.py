@@ -93,4 +93,13 @@ def scenarios(
     tools_ttl = draw(st.sampled_from([None, *ttls[ttls.index(ttl) :]])) if "tool" in rules.markable else None
     pinned = tuple(Marker(index, pins_ttl) for index in sorted(pins))
     drawn = draw(interleaved() if conversations is None else conversations)
-    return Scenario(drawn, model, tools, layers, pinned, ttl, tools_ttl, draw(_REFRESH))
+    return Scenario(
+        drawn,
+        model=model,
+        tools=tools,
+        layers=layers,
+        pinned=pinned,
+        ttl=ttl,
+        tools_ttl=tools_ttl,
+        refresh=draw(_REFRESH),
+    )

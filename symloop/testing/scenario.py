@@ -8,9 +8,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from symloop.cache import Block, CachePolicy, Marker, Markers, Miss, Notice, Purpose, WaitKind, resolve_policy
+from symloop.cache import (
+    Block,
+    CacheDriver,
+    CachePolicy,
+    Learning,
+    Marker,
+    Markers,
+    Miss,
+    Notice,
+    Planner,
+    Purpose,
+    WaitKind,
+    resolve_policy,
+)
 from symloop.models import BlockKind, find_model
-from symloop.replay.player import Call, Learner, Player, Prompt
+from symloop.replay.player import Call, Player, TextlessRequest
 from symloop.replay.trace import Step
 from symloop.usage import Usage
 
@@ -28,6 +41,7 @@ class Request(NamedTuple):
 
     @property
     def after(self) -> WaitKind:
+        """What was waited for before this request."""
         return "tool" if self.append[-1][0] == "tool_result" else "user"
 
 
@@ -65,19 +79,31 @@ def play(strategy: Any, scenario: Scenario) -> list[Played]:
     """Every request and refresh of the scenario, in order of time. Each conversation has a cache of its own."""
     asked = CachePolicy(strategy, ttl=scenario.ttl, tools_ttl=scenario.tools_ttl)
     policy, _ = resolve_policy(agent=asked).for_model(find_model(scenario.model))
-    agent = Learner(policy, scenario.refresh)
-    conversations = (_conversation(agent, scenario, number) for number in range(len(scenario.conversations)))
+    learning = Learning()
+    drivers = [
+        CacheDriver(planner=Planner(), policy=policy, learning=learning, refreshable=scenario.refresh)
+        for _ in scenario.conversations
+    ]
+    conversations = (_conversation(driver, scenario, number) for number, driver in enumerate(drivers))
     return list(heapq.merge(*conversations, key=lambda played: played.at))
 
 
-def _conversation(agent: Learner, scenario: Scenario, number: int) -> Iterator[Played]:
-    prompt = Prompt(find_model(scenario.model), scenario.tools, scenario.layers)
-    player, requests = Player(agent, prompt), scenario.conversations[number]
+def _conversation(driver: CacheDriver, scenario: Scenario, number: int) -> Iterator[Played]:
+    prompt = TextlessRequest(find_model(scenario.model), scenario.tools, scenario.layers)
+    player, requests = Player(driver, prompt), scenario.conversations[number]
 
     def played(call: Call) -> Played:
         plan, blocks = call.plan, tuple(prompt.outline.blocks)
         return Played(
-            number, call.at, plan.purpose, blocks, plan.markers, plan.automatic, plan.notices, call.usage, call.miss
+            conversation=number,
+            at=call.at,
+            purpose=plan.purpose,
+            blocks=blocks,
+            markers=plan.markers,
+            automatic=plan.automatic,
+            notices=plan.notices,
+            usage=call.usage,
+            miss=call.miss,
         )
 
     now, messages = 0.0, 0
@@ -94,6 +120,7 @@ def _conversation(agent: Learner, scenario: Scenario, number: int) -> Iterator[P
 
 
 def describe(scenario: Scenario) -> str:
+    """The scenario as a failing check prints it."""
     lines = [f"model: {scenario.model}"]
     head: list[tuple[BlockKind, int]] = [("tool", size) for size in scenario.tools]
     head += [("instructions", size) for size in scenario.layers]

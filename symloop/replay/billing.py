@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from symloop.cache import CachePolicy, Cause, Policy, WaitKind, resolve_policy
+from symloop.cache import CacheDriver, CachePolicy, Cause, Learning, Planner, Policy, WaitKind, resolve_policy
 from symloop.errors import ConfigError
 from symloop.models import Model, Prices, find_model
 from symloop.money import to_usd
-from symloop.replay.player import Call, Learner, Player, Prompt
+from symloop.replay.player import Call, Player, TextlessRequest
 from symloop.replay.trace import Conversation, TraceError
 from symloop.usage import Usage
 
@@ -124,13 +124,19 @@ def replay(
     """
     found, prices = _priced(model)
     refresh: frozenset[WaitKind] = frozenset(("tool",) if closed else ("tool", "user"))
-    agents = {name: Learner(policy, refresh) for name, policy in _policies(strategies, found).items()}
+    agents = {name: (policy, Learning()) for name, policy in _policies(strategies, found).items()}
     result = Replay(found.name, closed, {name: Bill() for name in agents})
     now = 0.0
     for each in conversations:
         tools, system, steps = each if isinstance(each, Conversation) else Conversation.from_json(each)
-        prompt = Prompt(found, [tools] if tools else [], [system] if system else [])
-        players = [(Player(agent, prompt), result.bills[name]) for name, agent in agents.items()]
+        prompt = TextlessRequest(found, [tools] if tools else [], [system] if system else [])
+        players = [
+            (
+                Player(CacheDriver(planner=Planner(), policy=policy, learning=learning, refreshable=refresh), prompt),
+                result.bills[name],
+            )
+            for name, (policy, learning) in agents.items()
+        ]
         for number, step in enumerate(steps):
             shared, size = prompt.advance(step), prompt.prefixes[-1].tokens
             shared = shared if number else 0

@@ -1,3 +1,27 @@
+"""The default strategy: markers, TTLs and refreshes chosen from prices and from the waits that an agent has seen.
+
+Theory of operation
+-------------------
+
+Reading a cached prefix costs a small part of writing it again. Call the difference one *saving*. A refresh costs one
+read and makes the entry live one TTL longer. The long TTL costs more on every token that is written. Whether either
+pays depends only on how long the next wait lasts, so that is what is learned.
+
+- **Waits** are counted in histograms of their length (`wait_histogram`), one for each kind of wait and each stage of
+  a conversation (`habits`). Nobody says when a conversation is over, so its last wait stays counted as unended.
+- **Refresh** while there is some later age at which to stop such that, of the past waits that lasted as long as this
+  one has, those that ended by that age would have saved more than all of them would have paid in refreshes.
+- **The TTL** is the long one if, over past waits, it would have gained more than its premium on this prompt. It is
+  chosen only when most of the prompt must be written anyway, since raising a TTL writes everything again.
+- **Markers** go at the end of the request, then where they keep the live entry in reach, then on the tools and
+  instructions, then where histories get rewound. The end is left unmarked at a stage after which this agent's
+  conversations almost never go on.
+- **Prefixes that conversations share** are recognised by their digests (`starts`), and get the TTL that would have
+  been cheapest over the recent conversations.
+
+All that is learned is a hint. A part of it that cannot be read counts as never learned.
+"""
+
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
@@ -13,11 +37,11 @@ from symloop.cache import (
     WaitKind,
     ttl_seconds,
 )
-from symloop_strategies.habits import Habits, own_waits
+from symloop_strategies.adaptive.habits import Habits, own_waits
 from symloop_strategies.prefix import head_points
 
 _KINDS: tuple[WaitKind, ...] = ("tool", "user")
-# How long refreshing can be expected to hold an entry, when asking only whether it will ever be read.
+# How long refreshing can be expected to keep an entry, when asking only whether it will ever be read.
 _REFRESHED_LIFE_S = 3600
 # An agent's record is diluted by this many prefixes that never paused, and weighs as this many of a conversation's.
 _QUIET_PREFIXES, _AGENT_PREFIXES = 2, 4
@@ -32,10 +56,12 @@ class Adaptive:
         if not layout.slots or not layout.markable:
             return ()
         habits = Habits(layout.learned)
-        ttl = layout.ttl or _ttl(layout, habits)
-        points = _writing(layout) if layout.ttl or _will_be_read(layout, habits, ttl) else _reading(layout, held)
+        ttl = layout.ttl or _choose_ttl(layout, habits)
+        points = (
+            _write_points(layout) if layout.ttl or _will_be_read(layout, habits, ttl) else _read_points(layout, held)
+        )
         shared = {} if layout.entries else habits.starts.shared_points(layout)
-        ttls = dict.fromkeys(_first(layout, chain(islice(points, 1), shared, points)), ttl)
+        ttls = dict.fromkeys(_fill_slots(layout, chain(islice(points, 1), shared, points)), ttl)
         for end, shared_ttl in shared.items():
             # What others will come for can outlive the rest. Nothing before it may have a shorter TTL.
             if not layout.ttl and shared_ttl != layout.rules.ttls[0]:
@@ -52,7 +78,7 @@ class Adaptive:
         return Habits(learned).with_observation(observation)
 
 
-def _first(layout: Layout, points: Iterator[int]) -> list[int]:
+def _fill_slots(layout: Layout, points: Iterator[int]) -> list[int]:
     """As many of the points as there are slots."""
     indexes: list[int] = []
     for index in points:
@@ -63,7 +89,7 @@ def _first(layout: Layout, points: Iterator[int]) -> list[int]:
     return indexes
 
 
-def _writing(layout: Layout) -> Iterator[int]:
+def _write_points(layout: Layout) -> Iterator[int]:
     """Where to mark a request that will be read again, the most valuable first."""
     last, tail = len(layout.blocks) - 1, layout.tail
     entry = layout.entries[-1].index if layout.entries else None
@@ -94,7 +120,7 @@ def _within_reach(layout: Layout, entry: int, tail: int) -> int:
     return block.index if block and block.index >= entry and layout.tokens(tail) < 2 * layout.tokens(reach) else tail
 
 
-def _reading(layout: Layout, held: Markers) -> Iterator[int]:
+def _read_points(layout: Layout, held: Markers) -> Iterator[int]:
     """Where to mark a request whose new messages will not be read again."""
     entry = layout.entries[-1].index if layout.entries else None
     if held and (entry is None or held[-1].index > entry):
@@ -122,7 +148,7 @@ def _break_even(layout: Layout, ttl: str) -> float:
     return (rates.write_at(ttl) - rates.input) / max(1, rates.write_at(ttl) - rates.read)
 
 
-def _ttl(layout: Layout, habits: Habits) -> str:
+def _choose_ttl(layout: Layout, habits: Habits) -> str:
     """Chosen when most of the prompt has to be written anyway, since raising a TTL means writing it all again."""
     short, long = layout.rules.ttls[0], layout.tools_ttl or layout.rules.ttls[-1]
     entry = layout.entries[-1] if layout.entries else None

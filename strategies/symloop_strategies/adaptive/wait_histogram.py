@@ -8,7 +8,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from symloop.cache import IDLE_LIMIT_S
 
@@ -24,7 +24,7 @@ _CLOSE_FIT = 60
 _MEMORY = 500
 
 
-class Tally(NamedTuple):
+class WaitHistogram(NamedTuple):
     """Waits, counted by how long they lasted."""
 
     unended: float = 0.0
@@ -35,7 +35,18 @@ class Tally(NamedTuple):
     """The same waits, each counting for as much of its prefix as the next request repeated."""
 
     @classmethod
-    def guess(cls, *, unended: float) -> Tally:
+    def from_json(cls, saved: Any) -> WaitHistogram:
+        """From its fields by name. Anything else gives an empty one."""
+        try:
+            read = cls(saved["unended"], saved["ended"], saved["reused"])
+            if len(read.ended) == len(read.reused) == len(_SPANS) and min(read.unended, *read.ended, *read.reused) >= 0:
+                return read
+        except (KeyError, TypeError):
+            pass
+        return cls()
+
+    @classmethod
+    def guess(cls, *, unended: float) -> WaitHistogram:
         """One long wait that ends, for use before any has been seen."""
         return cls(unended, _HEAVY_TAIL, _HEAVY_TAIL)
 
@@ -47,35 +58,35 @@ class Tally(NamedTuple):
     def long_waits(self) -> float:
         return self.waits - self.ended[0]
 
-    def plus(self, other: Tally, times: float = 1.0) -> Tally:
-        return Tally(
+    def plus(self, other: WaitHistogram, times: float = 1.0) -> WaitHistogram:
+        return WaitHistogram(
             self.unended + other.unended * times,
             [ours + theirs * times for ours, theirs in zip(self.ended, other.ended, strict=True)],
             [ours + theirs * times for ours, theirs in zip(self.reused, other.reused, strict=True)],
         )
 
-    def with_wait(self) -> Tally:
-        faded = Tally().plus(self, 0.5) if self.long_waits > _MEMORY or self.ended[0] > 20 * _MEMORY else self
-        return Tally(faded.unended + 1, faded.ended, faded.reused)
+    def with_wait(self) -> WaitHistogram:
+        faded = WaitHistogram().plus(self, 0.5) if self.long_waits > _MEMORY or self.ended[0] > 20 * _MEMORY else self
+        return WaitHistogram(faded.unended + 1, faded.ended, faded.reused)
 
-    def with_end(self, gap_s: float, shared: float) -> Tally:
+    def with_end(self, gap_s: float, shared: float) -> WaitHistogram:
         span = bisect_right(_EDGES_S, gap_s) - 1
         if span == len(_SPANS):
             return self  # No entry lives that long, so it might as well never have ended.
         ended, reused = list(self.ended), list(self.reused)
         ended[span] += 1
         reused[span] += shared
-        return Tally(max(0.0, self.unended - 1), ended, reused)
+        return WaitHistogram(max(0.0, self.unended - 1), ended, reused)
 
-    def smoothed(self) -> Tally:
+    def smoothed(self) -> WaitHistogram:
         """With the long waits that ended drawn towards the heavy tail, the more so the better it fits them."""
         count = sum(self.ended[1:])
         if not count:
             return self
         misfit = sum((n - count * p) ** 2 / (count * p) for n, p in zip(self.ended, _HEAVY_TAIL, strict=True) if p)
         trust = misfit / (misfit + _CLOSE_FIT)
-        tail = Tally(0, [count * p for p in _HEAVY_TAIL], [sum(self.reused[1:]) * p for p in _HEAVY_TAIL])
-        return Tally(self.unended).plus(self._replace(unended=0), trust).plus(tail, 1 - trust)
+        tail = WaitHistogram(0, [count * p for p in _HEAVY_TAIL], [sum(self.reused[1:]) * p for p in _HEAVY_TAIL])
+        return WaitHistogram(self.unended).plus(self._replace(unended=0), trust).plus(tail, 1 - trust)
 
     def reads(self, within_s: float) -> float:
         """After how many of these waits an entry that lives so long is read."""
@@ -91,7 +102,7 @@ class Tally(NamedTuple):
         best_s, best = expires_s, 0.0
         for age_s, gain in self._gains(expires_s, every_s, price):
             refreshes = (age_s - expires_s) / every_s
-            # Part of a refresh cannot be bought, and the engine stops at the idle limit or the cost of a rewrite.
+            # Part of a refresh cannot be bought, and the planner stops at the idle limit or the cost of a rewrite.
             if gain > best and refreshes > 0.9 and refreshes * price <= 1 and age_s <= IDLE_LIMIT_S:
                 best_s, best = age_s, gain
         return best_s

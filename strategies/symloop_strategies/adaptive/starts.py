@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from enum import IntEnum
-from typing import Any
+from contextlib import suppress
+from typing import Any, Literal, get_args
 
 from symloop.cache import Layout, Opened, ttl_seconds
 from symloop_strategies.prefix import head_points
@@ -14,28 +14,34 @@ _PREFIXES_KEPT, _STARTS_KEPT = 64, 48
 _PRESUMED_READS = 8
 
 
-class _Part(IntEnum):
-    """How much of its first request a conversation shared with an earlier one."""
-
-    SOME = 0
-    HEAD = 1
-    PROMPT = 2
+_Part = Literal["some", "head", "prompt"]
+"""A part of a first request: any prefix of the tools and instructions, all of them, or those and some messages."""
+_PARTS: tuple[_Part, ...] = get_args(_Part)
 
 
 class Starts:
     """When each recent prefix was last sent, and how long before each recent conversation its parts had been."""
 
-    def __init__(self, learned: Sequence[Any] | None) -> None:
-        self._sent_at: dict[str, float] = learned[0] if learned else {}
-        self._gaps_s: list[list[int | None]] = learned[1] if learned else []
+    def __init__(self, saved: Any) -> None:
+        self._sent_at: dict[str, int] = {}
+        self._gaps_s: dict[_Part, list[int | None]] = {part: [] for part in _PARTS}
+        with suppress(AttributeError, KeyError, TypeError):  # What cannot be read counts as never learned.
+            self._sent_at = {prefix: round(at) for prefix, at in saved["sent_at"].items()}
+            self._gaps_s = {
+                part: [gap if gap is None else round(gap) for gap in saved["gaps_s"][part]] for part in _PARTS
+            }
 
-    def with_start(self, start: Opened) -> list[Any]:
-        parts = (start.head, start.head[-1:], start.prompt)
-        gaps_s = [min(self._ages_s(prefixes, start.at), default=None) for prefixes in parts]
+    def with_start(self, start: Opened) -> dict[str, Any]:
+        """The JSON to keep once another conversation has started."""
+        prefixes = {"some": start.head, "head": start.head[-1:], "prompt": start.prompt}
+        gaps_s = {
+            part: [*gaps[1 - _STARTS_KEPT :], min(self._ages_s(prefixes[part], start.at), default=None)]
+            for part, gaps in self._gaps_s.items()
+        }
         sent_at = self._sent_at.copy()
         for prefix in (*start.head, *start.prompt):
             sent_at[prefix] = max(sent_at.pop(prefix, 0), round(start.at))
-        return [dict(list(sent_at.items())[-_PREFIXES_KEPT:]), [*self._gaps_s[1 - _STARTS_KEPT :], gaps_s]]
+        return {"sent_at": dict(list(sent_at.items())[-_PREFIXES_KEPT:]), "gaps_s": gaps_s}
 
     def shared_points(self, layout: Layout) -> dict[int, str]:
         """The blocks of a cold request that other conversations are likely to read, each with the TTL for it."""
@@ -43,9 +49,9 @@ class Starts:
         if not layout.pace.steps:
             points = self._sent_lately(layout)
             is_new_prompt = max(points, default=0) < layout.first_message
-            if is_new_prompt and layout.tail and (ttl := self._best_ttl(layout, _Part.PROMPT)):
+            if is_new_prompt and layout.tail and (ttl := self._best_ttl(layout, "prompt")):
                 points[layout.tail.index] = ttl
-        if ttl := self._best_ttl(layout, _Part.HEAD):
+        if ttl := self._best_ttl(layout, "head"):
             points = dict.fromkeys(head_points(layout)[:1], ttl) | points
         return points
 
@@ -54,15 +60,15 @@ class Starts:
         short = layout.rules.ttls[0]
         for index, prefix in reversed(layout.prefixes.items()):
             for age_s in self._ages_s([prefix], layout.now):
-                ttl = self._best_ttl(layout, _Part.SOME if index < layout.first_message else _Part.PROMPT) or short
+                ttl = self._best_ttl(layout, "some" if index < layout.first_message else "prompt") or short
                 if age_s < ttl_seconds(ttl) and layout.blocks[index].markable:
                     return {index: ttl}
         return {}
 
     def _best_ttl(self, layout: Layout, part: _Part) -> str | None:
         """What would have been cheapest for this part over the recent conversations; None for not writing it."""
-        rates, gaps_s = layout.rates, [row[part] for row in self._gaps_s]
-        presumed = 0 if part is _Part.PROMPT else _PRESUMED_READS
+        rates, gaps_s = layout.rates, self._gaps_s[part]
+        presumed = 0 if part == "prompt" else _PRESUMED_READS
         count = len(gaps_s) + presumed + 1  # And one that nobody reads, so that one lucky gap decides nothing.
 
         def cost(ttl: str | None) -> int:

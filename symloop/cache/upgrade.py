@@ -1,0 +1,82 @@
+"""Cache hints as store format 1 kept them, turned into those of format 2.
+
+Format 1 stored records as bare lists, so the field names here spell out its order and must not follow a renaming.
+A hint that cannot be read is dropped, which costs money and nothing else. Neither function raises.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from symloop.cache.snapshots import UNREADABLE
+
+_LAST_REQUEST = (
+    "started_at",
+    "tokens",
+    "scale",
+    "cached_tokens",
+    "is_reported",
+    "marked_tokens",
+    "last_marked",
+    "lasting",
+    "was_summary",
+    "refresh_pico",
+    "saving_pico",
+)
+# The built-in strategy's key when it was chosen by name, and when it was given as an object.
+_ADAPTIVE = ("adaptive", "Adaptive")
+
+
+def upgrade_snapshot(old: Any) -> dict[str, Any]:
+    """The `planner` field of one step or compaction record."""
+    try:
+        if "version" in old:
+            return dict(old)
+        digests, (steps, turns, pauses) = dict(old["trail"]), old["pace"]
+        if "head" in digests:
+            digests["head"] = _columns(digests["head"], "kind", "digest", "label", "own_digest")
+        return {
+            "version": 2,
+            "digests": digests,
+            "last": _named(old["sent"], *_LAST_REQUEST),
+            "chosen": _columns(old["held"], "index", "ttl"),
+            "placed": _columns(old["ours"], "index", "ttl"),
+            "entries": _columns(old["entries"], "index", "ttl", "used_at"),
+            "pace": {"steps": steps, "turns": turns, "pauses": _columns(pauses, "kind", "gap_s", "shared")},
+            "wait": old["waiting"] and _named(old["waiting"], "kind", "refreshes", "spent_pico", "involved_user"),
+            "may_refresh": old["refreshable"],
+        }
+    except UNREADABLE:
+        return {}
+
+
+def upgrade_learned(old: Any) -> dict[str, Any]:
+    """What one agent's strategies have learned, by their names. A user's own strategy keeps its value as it is."""
+    if not isinstance(old, Mapping):
+        return {}
+    return {name: _upgrade_adaptive(value) if name in _ADAPTIVE else value for name, value in old.items()}
+
+
+def _upgrade_adaptive(old: Any) -> dict[str, Any] | None:
+    try:
+        if "version" in old:
+            return dict(old)
+        sent_at, gaps_s = old.get("starts", ({}, []))
+        waits = {key: value for key, value in old.items() if key.startswith(("tool ", "user "))}
+        return {
+            "version": 2,
+            "waits": {key: _named(value, "unended", "ended", "reused") for key, value in waits.items()},
+            "unread": old.get("unread"),
+            "starts": {"sent_at": sent_at, "gaps_s": _columns(gaps_s, "some", "head", "prompt")},
+        }
+    except UNREADABLE:
+        return None
+
+
+def _named(values: Sequence[Any], *names: str) -> dict[str, Any]:
+    return dict(zip(names, values, strict=True))
+
+
+def _columns(rows: Sequence[Sequence[Any]], *names: str) -> dict[str, Any]:
+    return _named([list(column) for column in zip(*rows, strict=True)], *names) if rows else {}
