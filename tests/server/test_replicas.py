@@ -9,7 +9,7 @@ import pytest
 
 from symloop import CachePolicy
 from symloop.simulator import Call
-from symloop.store.postgres import PostgresStore
+from tests.store.helpers import new_store
 from tests.kit import assert_each_reads_the_last, looks_up
 from tests.server.kit import (
     AGENTS,
@@ -31,7 +31,7 @@ async def replicas(count, sim, url, **settings):
     async with AsyncExitStack() as stack:
         sites = []
         for _ in range(count):
-            store = PostgresStore(url)
+            store = new_store(url)
             stack.push_async_callback(store.close)
             agents = on(sim, Plain, **settings), on(sim, Shop, **settings)
             sites.append(await stack.enter_async_context(in_process(sim, *agents, store=store)))
@@ -95,7 +95,7 @@ async def test_a_session_deleted_through_one_replica_is_gone_from_the_other(sim,
 async def test_a_replica_is_not_ready_and_spends_nothing_while_the_database_is_down(
     sim, postgres_url, postgres_cluster, monkeypatch
 ):
-    monkeypatch.setattr("symloop.store.postgres.DOWN_PATIENCE_S", 0.01)
+    monkeypatch.setattr("symloop.store.backends.postgres.DOWN_PATIENCE_S", 0.01)
     async with replicas(1, sim, postgres_url) as sites:
         site = next(sites)
         postgres_cluster.stop()
