@@ -25,11 +25,14 @@ import anyio  # noqa: E402
 from mcp import MCPError, stdio_server, types  # noqa: E402
 from mcp.server import Server  # noqa: E402
 from mcp.server.streamable_http import EventStore  # noqa: E402
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler  # noqa: E402
 from mcp.shared.message import SessionMessage  # noqa: E402
+from mcp.shared.subscriptions import ToolsListChanged  # noqa: E402
 
 NAMES = ["echo", "crash", "hang", "environment", "result", "fail", "grow", "files.read", "files/read", "x" * 100]
 ANY = {"type": "object", "anyOf": [{"properties": {"text": {"type": "string"}}}]}
 PAGE = 3
+CHANGES = InMemorySubscriptionBus()
 
 
 async def list_tools(context, params):
@@ -64,13 +67,18 @@ async def call_tool(context, params):
             return types.CallToolResult.model_validate(arguments)
         case "fail":
             raise MCPError(arguments["code"], arguments["text"])
+        case "grow" if not (FOLDER / "older").exists():
+            NAMES.append("grown")
+            await CHANGES.publish(ToolsListChanged())
         case "grow":
             NAMES.append("grown")
             await context.session.send_tool_list_changed()
     return types.CallToolResult(content=[types.TextContent(text=text)])
 
 
-server = Server("tests", on_list_tools=list_tools, on_call_tool=call_tool)
+server = Server(
+    "tests", on_list_tools=list_tools, on_call_tool=call_tool, on_subscriptions_listen=ListenHandler(CHANGES)
+)
 
 
 async def serve_stdio():
