@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, Self, Unpack, cast, get_args, get_origin
+from typing import Any, Generic, Self, Unpack, cast, get_args, get_origin, overload
 
 from typing_extensions import TypeForm, TypeVar
 
@@ -42,7 +42,11 @@ class Agent(Settings, Generic[Deps, Output]):
     """
 
     # `output_type` is named apart from the other settings, so that a type checker can infer `Output` from it.
-    def __init__(self, *, output_type: TypeForm[Output] | None = None, **settings: Unpack[AgentKeywords]) -> None:
+    @overload
+    def __init__(self, **settings: Unpack[AgentKeywords]) -> None: ...
+    @overload
+    def __init__(self, *, output_type: TypeForm[Output], **settings: Unpack[AgentKeywords]) -> None: ...
+    def __init__(self, *, output_type: Any = None, **settings: Unpack[AgentKeywords]) -> None:
         check_keywords(settings)
         vars(self).update(settings)
         if output_type is not None:
@@ -195,7 +199,7 @@ class Agent(Settings, Generic[Deps, Output]):
         """A copy with some settings changed. It shares what this agent has learned."""
         vars(self).setdefault("_learned", {})
         other = copy.copy(self)
-        Agent.__init__(other, output_type=output_type, **settings)
+        Agent.__init__(other, output_type=cast(Any, output_type), **settings)
         return other
 
     @property

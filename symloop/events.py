@@ -13,7 +13,7 @@ from symloop.money import Amount
 from symloop.results import Result
 from symloop.usage import Usage
 
-EpochReason = Literal["compaction", "model", "prefix"]
+EpochReason = Literal["compaction", "model", "account", "prefix"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,7 @@ class Outcome(StrEnum):
     AWAITING_APPROVAL = "awaiting_approval"
     AWAITING_TOOLS = "awaiting_tools"
     INVALID_OUTPUT = "invalid_output"
+    TOOL_FAILED = "tool_failed"
     UNKNOWN_STOP = "unknown_stop"
 
 
@@ -50,5 +51,9 @@ class Result(Generic[Output]):
     approvals: tuple[Approval, ...] = ()
     tool_errors: tuple[BaseException, ...] = ()
     """What tools raised, other than `ToolError`. The model saw only the types."""
+    refusal_category: str | None = None
+    """When the outcome is `refused`, the provider's label for why, such as "cyber", if it gave one."""
+    refusal_explanation: str | None = None
+    """The provider's own words on that refusal."""
     notices: tuple[Notice, ...] = ()
-    """Why caching did less than was asked, such as a prompt under the model's minimum."""
+    """Where the run did less than was asked, such as a prompt too short to cache or a tool that was left out."""

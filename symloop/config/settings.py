@@ -59,6 +59,8 @@ class Settings:
     """How deeply sub-agents may be nested."""
     max_tool_output_chars: int = 50_000
     """A longer result is cut in the middle before the model sees it."""
+    max_tool_failures: int = 8
+    """The run ends when a tool has failed in this many turns in a row."""
     tool_timeout_s: float = 1800
     """How long a tool may take, unless it sets its own limit."""
     session_wait_s: float = 600
@@ -89,6 +91,7 @@ class AgentKeywords(TypedDict, total=False):
     max_attempts: int
     max_depth: int
     max_tool_output_chars: int
+    max_tool_failures: int
     tool_timeout_s: float
     session_wait_s: float
     compact_at_tokens: int | None
@@ -98,7 +101,7 @@ class AgentKeywords(TypedDict, total=False):
 
 
 NAMES = tuple(Settings.__annotations__)
-_COUNTS = ("max_steps", "max_output_tokens", "max_attempts", "max_depth", "max_tool_output_chars", "compact_at_tokens")
+_COUNTS = tuple(name for name, kind in Settings.__annotations__.items() if kind in ("int", "int | None"))
 _DURATIONS = ("tool_timeout_s", "session_wait_s")
 
 

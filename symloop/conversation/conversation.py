@@ -5,19 +5,21 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial, reduce
+from typing import Any, NamedTuple, Protocol
 
 from symloop import events
-from symloop.cache import CacheDriver, Marker, Markers, Planner, Policy, WaitKind
+from symloop.cache import CacheDriver, Marker, Markers, Notice, Planner, Policy, WaitKind
 from symloop.config import Settings
 from symloop.conversation.encoded import EncodedRequest
+from symloop.conversation.epochs import epoch_for, reason_for
 from symloop.conversation.journal import Journal
 from symloop.conversation.live import LiveSession, live
+from symloop.conversation.models import ModelList, another_model_may_help
 from symloop.conversation.replies import clean_reply, wait_after
 from symloop.conversation.request import CallSpec, SessionRequest, output_limit, prompt_size, terms_for
 from symloop.conversation.toolbox import Toolbox
-from symloop.errors import ConfigError, ProviderError
+from symloop.errors import ConfigError, ErrorCause, ProviderError
 from symloop.messages import Message, Reply, json_bytes
 from symloop.metering import PaidCall, Payer, Receipt, StoredLearning, with_retries
 from symloop.models import Model
@@ -25,9 +27,16 @@ from symloop.money import to_usd
 from symloop.preferences import PolicyLevels
 from symloop.providers import Provider
 from symloop.reporting import Reporter
-from symloop.session import Compaction, Edited, Epoch, Session, Step
+from symloop.session import Compaction, Edited, Epoch, Session, Step, VisibleMessages
 from symloop.store import Store
 from symloop.tools import Tool
+
+
+class Dispatcher(Protocol):
+    """Decides when, and at which of the provider's tiers, a run's calls are made."""
+
+    async def make(self, call: PaidCall) -> Reply:
+        """Carry out the call, or a changed copy of it."""
 
 
 class _MarkedPrompt(NamedTuple):
@@ -44,8 +53,7 @@ class Conversation:
     journal: Journal
     settings: Settings
     toolbox: Toolbox
-    providers: Sequence[Provider]
-    """The first model, and then its fallbacks."""
+    models: ModelList
     payer: Payer
     reporter: Reporter
     own_store: Store | None
@@ -55,6 +63,7 @@ class Conversation:
     """Those of the topmost run, whose user and session can turn keep-alives off."""
     learning: StoredLearning
     cache_namespaces: Sequence[str] = ()
+    dispatcher: Dispatcher | None = None
     earlier_failures: int = 0
     """Attempts at the next call that another process has used up."""
 
@@ -62,7 +71,8 @@ class Conversation:
     """Attempts in a row that have failed on the last model."""
     summary_tries_left: int = 3
     """How many more summaries may fail before the run goes on with its history as it is."""
-    _failovers: int = 0
+    safety_stop: ProviderError | None = None
+    """The provider has stopped the agent, perhaps during a keep-alive. Nothing more may be sent or run."""
     _marked_prompt: _MarkedPrompt | None = None
     _live: LiveSession = field(init=False)
 
@@ -79,17 +89,22 @@ class Conversation:
                     partial(self.attempt, spec), max_attempts=max_attempts, clock=self.settings.clock
                 )
             except ProviderError as error:
-                if not self._has_fallback or error.blames_request:
+                if error.cause is ErrorCause.OVERFLOW and self._lowers_output_limit(spec, error):
+                    continue
+                if not (another_model_may_help(error) and self.models.fail_over()):
                     raise
-                self._failovers += 1  # For the rest of the run: going back would lose the cache again.
 
     async def attempt(self, spec: CallSpec) -> Reply:
         """Make one paid call on the model in use."""
+        if self.safety_stop:
+            raise self.safety_stop
         await self.provider.prepare()
-        encoded, new_epoch = self.encoded(spec.messages, spec.note)
+        encoded, new_epoch = self.encoded(spec.messages, spec.note, spec.edits)
+        for code, message in (*self.toolbox.notices, *encoded.wire.notices):
+            self.reporter.notice(Notice(code, message))
         cache = self.cache()
         request = self._request(spec, encoded, cache.policy)
-        epoch_reason = new_epoch and self._reason_for(new_epoch)
+        epoch_reason = new_epoch and reason_for(new_epoch, self.session)
         call = PaidCall(
             request=request,
             payer=self.payer,
@@ -101,9 +116,11 @@ class Conversation:
             outbox=self.journal,
         )
         try:
-            reply = await call.make()
-        except ProviderError:
-            self.failures += not self._has_fallback
+            reply = await (self.dispatcher.make(call) if self.dispatcher and spec.purpose != "refresh" else call.make())
+        except ProviderError as error:
+            self.failures += not self.models.has_fallback
+            if error.cause is ErrorCause.SAFETY:
+                self.safety_stop = error
             raise
         self.failures = self.earlier_failures = 0
         if epoch_reason:
@@ -117,7 +134,7 @@ class Conversation:
     @property
     def provider(self) -> Provider:
         """The provider in use."""
-        return self.providers[self._failovers]
+        return self.models.current
 
     @property
     def model(self) -> Model:
@@ -134,23 +151,16 @@ class Conversation:
         self._marked_prompt = _MarkedPrompt(len(self.session.messages), message, marks) if marks else None
         self.session.append(message)
 
-    def encoded(self, messages: int, note: Message | None = None) -> tuple[EncodedRequest, Epoch | None]:
+    def encoded(
+        self, messages: int, note: Message | None = None, edits: Sequence[Edited] = ()
+    ) -> tuple[EncodedRequest, Epoch | None]:
         """The first `messages` messages encoded for the model in use, and the epoch that sending them would start."""
-        head, session, state = self.toolbox.head(self.provider), self.session, self._live
-        epoch, new_epoch, prefix = session.epoch, None, self._epoch_prefix(head)
-        if epoch is None or (epoch.model, epoch.prefix) != (self.model.name, prefix):
-            epoch = new_epoch = Epoch(
-                model=self.model.name,
-                prefix=prefix,
-                stale_messages=len(session.messages),
-                tools_tokens=head.tools_tokens,
-                instructions_tokens=head.totals[0].guess_tokens - head.tools_tokens,
-            )
-        encoded = state.encoded
+        head, session, encoded = self.toolbox.head(self.provider), self.session, self._live.encoded
+        epoch = epoch_for(session, head, self.models)
         if not encoded or encoded.wire is not head.wire or encoded.stale_messages != epoch.stale_messages:
-            encoded = state.encoded = head.branch(epoch.stale_messages)
-        encoded.follow(session.messages, messages, note)
-        return encoded, new_epoch
+            encoded = self._live.encoded = head.branch(epoch.stale_messages)
+        encoded.follow(reduce(VisibleMessages.edited, edits, session.messages), messages, note)
+        return encoded, None if epoch is session.epoch else epoch
 
     async def save(self) -> None:
         """Save what has been added to the session."""
@@ -164,7 +174,7 @@ class Conversation:
     def cache(self) -> CacheDriver:
         """The session's cache planner, under as much of the policy as the model in use can honour."""
         # A fallback does what it can of a policy that was chosen for the first model.
-        policy, notices = self.policy.for_model(self.model, lenient=self._failovers > 0)
+        policy, notices = self.policy.for_model(self.model, lenient=not self.models.is_first_choice)
         for notice in notices:
             self.reporter.notice(notice)
         return CacheDriver(
@@ -174,10 +184,6 @@ class Conversation:
     def cache_snapshot(self) -> dict[str, Any]:
         """All that the planner knows, for a record from which the session can be loaded."""
         return self._planner().snapshot(full=True)
-
-    @property
-    def _has_fallback(self) -> bool:
-        return self._failovers + 1 < len(self.providers)
 
     def _planner(self) -> Planner:
         if self._live.planner is None:
@@ -191,17 +197,6 @@ class Conversation:
         if not is_wanted or self.toolbox.head(self.provider).wire.refresh_output_tokens is None:
             return frozenset()
         return frozenset(("tool", "user") if self._live.times_kept_open else ("tool",))
-
-    def _epoch_prefix(self, head: EncodedRequest) -> str:
-        # A model that the list names twice is reached through two accounts. The second can read neither the cache nor
-        # the reasoning of the first, so it needs an epoch of its own. Stored epochs have one "+" for each repeat.
-        repeats = sum(earlier.model.name == self.model.name for earlier in self.providers[: self._failovers])
-        return head.prefix + "+" * repeats
-
-    def _reason_for(self, new_epoch: Epoch) -> events.EpochReason | None:
-        if self.session.epoch is None:
-            return "compaction" if any(isinstance(record, Compaction) for record in self.session.log) else None
-        return "prefix" if self.session.epoch.model == new_epoch.model else "model"
 
     def _request(self, spec: CallSpec, encoded: EncodedRequest, policy: Policy) -> SessionRequest:
         wire, last_step = encoded.wire, self.session.last_step
@@ -217,9 +212,7 @@ class Conversation:
             encoded=encoded,
             outline=encoded.outline,
             size=prompt_size(encoded, last_step),
-            max_output_tokens=output_limit(
-                wire, spec.purpose, wanted=self.settings.max_output_tokens, last_step=last_step
-            ),
+            max_output_tokens=self._output_limit(spec, encoded),
             min_output_tokens=wire.min_output_tokens,
             surcharges=wire.surcharges,
             hosted_tools=self.toolbox.hosted_tools,
@@ -232,6 +225,22 @@ class Conversation:
             routing_key=self._routing_key,
         )
 
+    def _output_limit(self, spec: CallSpec, encoded: EncodedRequest) -> int:
+        return output_limit(
+            encoded,
+            spec.purpose,
+            wanted=self.settings.max_output_tokens,
+            last_step=self.session.last_step,
+            overflowed_window=self.models.overflowed_window,
+        )
+
+    def _lowers_output_limit(self, spec: CallSpec, error: ProviderError) -> bool:
+        """Some servers count the output limit against the window. Say whether the overflow has lowered that limit."""
+        encoded, _ = self.encoded(spec.messages, spec.note, spec.edits)
+        before = self._output_limit(spec, encoded)
+        self.models.note_overflow(error)
+        return self._output_limit(spec, encoded) < before
+
     @cached_property
     def _routing_key(self) -> str:
         return _opaque(self.session.user, self.session.id)
@@ -243,7 +252,7 @@ class Conversation:
             # After a summary, the prompt is no longer there.
             if position + 1 < len(encoded.totals) and encoded.totals[position + 1].message is message:
                 pinned += tuple(Marker(encoded.totals[position].blocks + index, ttl) for index, ttl in marks)
-        if self._failovers:  # They were written for the first model's rules.
+        if not self.models.is_first_choice:  # They were written for the first model's rules.
             blocks, ttls = encoded.outline.blocks, self.model.rules.ttls
             return tuple(marker for marker in pinned if marker.ttl in ttls and blocks[marker.index].markable)
         return pinned
@@ -253,7 +262,7 @@ class Conversation:
     ) -> Reply:
         """Add the call and its reply to the session. They are saved in the same transaction as the settlement."""
         is_lowered = receipt.hold.output_tokens < request.max_output_tokens
-        reply = clean_reply(receipt.reply, is_closing=spec.purpose == "closing", is_lowered=is_lowered)
+        reply = clean_reply(receipt.reply, self.tools, is_closing=spec.purpose == "closing", is_lowered=is_lowered)
         if spec.is_turn:
             cache.wait(wait_after(reply, self.toolbox), receipt.started_at + receipt.duration_s)
         notes = [spec.note] if spec.note and spec.is_turn else []
@@ -272,7 +281,9 @@ class Conversation:
             miss=receipt.miss.to_json() if receipt.miss else None,
             planner=cache.planner.snapshot(),
         )
-        # The epoch is recorded only now that the call has succeeded, so that a failed fallback drops no thinking.
+        # Edits and the epoch are recorded only now that the call has succeeded, so that a failure drops nothing.
+        for edit in spec.edits:
+            self.edit(edit)
         self.session.extend([*([new_epoch] if new_epoch else []), *notes, step])
         self.session.extend(spec.keep(reply))
         return reply

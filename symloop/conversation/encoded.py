@@ -11,6 +11,7 @@ import copy
 import hashlib
 from array import array
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 from symloop.budget.bound import block_sizes
@@ -50,6 +51,8 @@ class EncodedRequest:
         self.stale_messages = 0
         """How many leading messages come from an earlier epoch, and so are sent without their thinking."""
         self.call_ids: set[str] = set()
+        self.sent: list[Message] = []
+        """The messages that added any bytes."""
         self._followed: VisibleMessages | None = None
         self._bytes = bytearray()
         self._block_ends = array("Q")
@@ -75,6 +78,7 @@ class EncodedRequest:
         other = copy.copy(self)
         other.stale_messages = stale_messages
         other.outline, other.totals, other.call_ids = self.outline.copy(), self.totals.copy(), self.call_ids.copy()
+        other.sent = []
         other._bytes, other._block_ends = self._bytes.copy(), self._block_ends[:]
         other._marker_offsets, other._saved_hashes = self._marker_offsets[:], {}
         return other
@@ -133,7 +137,9 @@ class EncodedRequest:
 
     def _add_message(self, message: Message, *, stale: bool) -> None:
         last = self.totals[-1]
-        pieces = self.wire.encode(message, last.last_sent, stale=stale) if message.blocks else ()
+        pieces = self.wire.encode(message, last.last_sent, stale=stale, sent=self.sent) if message.blocks else ()
+        if pieces:
+            self.sent.append(message)
         totals = self._add(last, pieces, message)
         if message.role == "assistant":
             self.call_ids.update([call.id for call in message.calls])
@@ -173,6 +179,8 @@ class EncodedRequest:
     def _truncate(self, messages: int) -> None:
         blocks = self.totals[messages].blocks
         size = self._block_ends[blocks - 1] if blocks else 0
+        dropped = sum(after.blocks > before.blocks for before, after in pairwise(self.totals[messages:]))
+        del self.sent[len(self.sent) - dropped :]
         del self.totals[messages + 1 :], self._block_ends[blocks:], self._marker_offsets[blocks:], self._bytes[size:]
         self.outline.truncate(blocks)
         self._saved_hashes = {ahead: saved for ahead, saved in self._saved_hashes.items() if saved.offset <= size}

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
 from symloop.conversation.live import exclusively, key_of, live
+from symloop.messages import json_bytes
 from symloop.session import Compaction, Session, decode, encode
-from symloop.store import Append, Lease, SessionInfo, Store
+from symloop.store import Append, Lease, SessionInfo, SessionSummary, Store
 
 T = TypeVar("T")
 
@@ -28,7 +30,8 @@ class Journal:
     @property
     def uid(self) -> str:
         """Names the session for good. A deleted session's id can be used again, but this cannot."""
-        return self._live.uid or self.session.id
+        session = self.session  # Outside a store, two users can have sessions with one id.
+        return session.ledger_id or hashlib.sha256(json_bytes([session.user, session.id])).hexdigest()[:24]
 
     async def save(self) -> None:
         """Save what has been added, in a transaction of its own."""
@@ -67,7 +70,13 @@ class Journal:
             return None
         records = session.log[saved - session.start :]
         checkpoints = [saved + index for index, record in enumerate(records) if isinstance(record, Compaction)]
-        return Append(self._lease, saved, [encode(record) for record in records], max(checkpoints, default=None))
+        return Append(
+            self._lease,
+            at=saved,
+            records=[encode(record) for record in records],
+            checkpoint=max(checkpoints, default=None),
+            summary=SessionSummary.of(session),
+        )
 
 
 @asynccontextmanager
@@ -106,3 +115,4 @@ def _catch_up(session: Session, lease: Lease, *, is_continuation: bool) -> None:
         session.reset(lease.start)
     session.extend(map(decode, lease.records))
     state.uid, state.saved_records, session.may_be_new = lease.uid, session.length, False
+    session.ledger_id = lease.uid

@@ -6,15 +6,17 @@ import copy
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from symloop.cache import WaitKind
+from symloop.cache import Notice, WaitKind
 from symloop.conversation.conversation import Conversation
 from symloop.conversation.journal import writing
 from symloop.conversation.live import live
 from symloop.conversation.request import CallSpec
-from symloop.errors import SessionError
+from symloop.errors import ErrorCause, ProviderError, SessionError
 from symloop.metering import KeepAlive
 from symloop.session import Session
 from symloop.store import Store
+
+_REFUSED = Notice("keep_alive_refused", "The provider refuses keep-alives, so only a longer TTL can bridge a wait.")
 
 
 def keep_alive_during_tools(conversation: Conversation) -> KeepAlive:
@@ -82,6 +84,17 @@ async def _refresh(conversation: Conversation, kind: WaitKind) -> bool:
     encoded, new_epoch = conversation.encoded(step.messages)
     if new_epoch or encoded.fingerprint(step.messages) != step.fingerprint:
         return False  # The run was resumed under other settings, so there is no entry of ours to keep.
-    # One attempt only: a retry would come too late, and another model has nothing to keep alive.
-    await conversation.attempt(CallSpec(purpose="refresh", messages=step.messages, keeps_room=True))
-    return True
+    if encoded.wire.has_pending_provider_call(encoded.sent):
+        return False  # The provider would run that tool again.
+    # No retries or fallbacks: a retry would come too late, and another model has nothing to keep alive.
+    while (output_tokens := encoded.wire.refresh_output_tokens) is not None:
+        try:
+            await conversation.attempt(CallSpec(purpose="refresh", messages=step.messages, keeps_room=True))
+        except ProviderError as error:
+            if error.cause is not ErrorCause.REQUEST:
+                raise
+            encoded.wire.refresh_was_refused(output_tokens)
+        else:
+            return True
+    conversation.reporter.notice(_REFUSED)
+    return False

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from symloop.cache import WaitKind
 from symloop.conversation.toolbox import Toolbox
-from symloop.messages import Reply, Stop, Text, Thinking, ToolResult
+from symloop.messages import Reply, Stop, Text, Thinking, ToolCall, ToolResult
 from symloop.session import Record
-from symloop.tools import AnswerTool, ClientTool
+from symloop.tools import AnswerTool, ClientTool, Tool
 
 _NOT_RUN = {
     Stop.OUTPUT_LIMIT: "Not run: the reply was cut off at the output limit. Try again with shorter or fewer calls.",
@@ -16,7 +17,7 @@ _NOT_RUN = {
 }
 
 
-def clean_reply(reply: Reply, *, is_closing: bool, is_lowered: bool) -> Reply:
+def clean_reply(reply: Reply, tools: Mapping[str, Tool], *, is_closing: bool, is_lowered: bool) -> Reply:
     """The reply with a stop that says what the loop should do, and without what could not be sent back.
 
     `is_closing` says that it was asked for as a last answer, and `is_lowered` that the budget cut its output limit.
@@ -31,7 +32,9 @@ def clean_reply(reply: Reply, *, is_closing: bool, is_lowered: bool) -> Reply:
     # Providers reject a turn that ends in thinking or blank text. Thinking that was cut off has no signature either.
     while blocks and (isinstance(last := blocks[-1], Thinking) or (isinstance(last, Text) and not last.text.strip())):
         blocks.pop()
-    if len(blocks) < len(message.blocks):
+    # Approvals, events and the caller's own tools must see the arguments that the tool would get.
+    blocks = [tools[b.name].restore_call(b) if isinstance(b, ToolCall) and b.name in tools else b for b in blocks]
+    if tuple(blocks) != message.blocks:
         message = replace(message, blocks=tuple(blocks))
     if (is_closing and stop is not Stop.REFUSED) or (is_lowered and stop is Stop.OUTPUT_LIMIT and not calls):
         stop = Stop.BUDGET

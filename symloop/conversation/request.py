@@ -7,19 +7,21 @@ from dataclasses import dataclass
 
 from symloop.budget import Hold
 from symloop.cache import Plan
-from symloop.conversation.encoded import EncodedRequest
+from symloop.conversation.encoded import EncodedRequest, Totals
 from symloop.errors import ConfigError
 from symloop.messages import Message, Purpose, Reply
-from symloop.metering import FollowUp, MarkedBody, MeteredRequest, PromptSize, Terms
+from symloop.metering import FollowUp, MeteredRequest, PromptSize, Terms
 from symloop.money import Amount
 from symloop.providers import Provider
 from symloop.providers.base import Progress, WireRequest
-from symloop.providers.wire import RequestTail, Wire
-from symloop.session import Record, Step
+from symloop.providers.wire import RequestTail
+from symloop.session import Edited, Record, Step
 
 # Above this the SDKs refuse to wait for a whole reply, since idle connections get dropped.
 MAX_UNSTREAMED_TOKENS = 21_333
 MAX_SUMMARY_TOKENS = 8000
+# What a server's chat template may add to a prompt.
+TEMPLATE_TOKENS = 512
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -31,6 +33,8 @@ class CallSpec:
     """How many of the session's messages to send."""
     note: Message | None = None
     """Is sent after them. It joins the history only if the call is a turn."""
+    edits: tuple[Edited, ...] = ()
+    """Are applied to the messages for this request, and join the log only if it succeeds."""
     useful_output_tokens: int = 256
     """The floor to which a tight budget may lower the output limit."""
     keeps_room: bool = False
@@ -55,33 +59,39 @@ class SessionRequest(MeteredRequest):
     routing_key: str
     """Stable for the session and free of users' text, for providers that route by it."""
 
-    def encode(self, plan: Plan, *, prefers_stream: bool) -> MarkedBody:
+    def encode(self, plan: Plan, *, prefers_stream: bool) -> SessionBody:
         """The body with the plan's markers."""
         streamed = prefers_stream or self.is_watched or self.max_output_tokens > MAX_UNSTREAMED_TOKENS
-        return _SessionBody(self, plan, streamed=streamed)
+        return SessionBody(self, plan, streamed=streamed)
 
 
-class _SessionBody:
+class SessionBody:
+    """The `MarkedBody` of a session's request."""
+
     def __init__(self, request: SessionRequest, plan: Plan, *, streamed: bool) -> None:
         self._request, self._plan, self._streamed = request, plan, streamed
         self._hash = request.encoded.hash_without_tail(plan.markers)
         self._last_sent = request.encoded.totals[-1].last_sent
 
     def sha256(self, max_output_tokens: int) -> str:
+        """The hex digest of the exact body with this output limit."""
         state = self._hash.copy()
         state.update(self._tail(max_output_tokens))
         return state.hexdigest()
 
     async def send(self, hold: Hold, progress: Progress) -> Reply:
-        return await self._request.provider.send(self._for_the_wire(hold.output_tokens), progress)
+        """Make one attempt, with the output limit that the hold allows."""
+        return await self._request.provider.send(self.for_the_wire(hold.output_tokens), progress)
 
     async def count_tokens(self) -> int | None:
-        return await self._request.provider.count_tokens(self._for_the_wire(self._request.max_output_tokens))
+        """The provider's own free estimate of the prompt, if it gives one."""
+        return await self._request.provider.count_tokens(self.for_the_wire(self._request.max_output_tokens))
 
-    def _for_the_wire(self, max_output_tokens: int) -> WireRequest:
+    def for_the_wire(self, max_output_tokens: int) -> WireRequest:
+        """The request as it is sent with this output limit."""
         encoded = self._request.encoded
         return WireRequest(
-            [encoded.body(self._plan.markers, self._tail(max_output_tokens))],
+            encoded.body(self._plan.markers, self._tail(max_output_tokens)),
             headers=encoded.wire.headers,
             streamed=self._streamed,
             ttls=self._plan.ttls,
@@ -99,6 +109,7 @@ class _SessionBody:
             is_placed=bool(plan.markers or (plan.policy.enabled and request.model.rules.slots)),
             conversation=request.routing_key,
             tenant=request.cache_namespace,
+            sent=request.encoded.sent,
         )
         return request.encoded.wire.tail(tail)
 
@@ -112,9 +123,11 @@ def prompt_size(encoded: EncodedRequest, last_step: Step | None) -> PromptSize:
     return PromptSize(0, end.bound_tokens, bool(end.documents))
 
 
-def output_limit(wire: Wire, purpose: Purpose, *, wanted: int, last_step: Step | None) -> int:
-    """The output limit to ask for, where `wanted` is the agent's setting."""
-    rules = wire.model.rules
+def output_limit(
+    encoded: EncodedRequest, purpose: Purpose, *, wanted: int, last_step: Step | None, overflowed_window: int | None
+) -> int:
+    """The output limit to ask for, where `wanted` is the agent's setting. With the prompt, it must fit the window."""
+    wire, rules = encoded.wire, encoded.wire.model.rules
     if purpose == "refresh":
         return wire.refresh_output_tokens or 0
     if purpose == "summary":  # A limit that suits short answers would cut every summary off.
@@ -124,7 +137,13 @@ def output_limit(wire: Wire, purpose: Purpose, *, wanted: int, last_step: Step |
     limit = min(wanted, rules.max_output_tokens or wanted)
     if limit < wire.min_output_tokens:
         raise ConfigError(f"max_output_tokens={limit} is too low. These options need {wire.min_output_tokens} or more.")
-    return limit
+    if not (window := overflowed_window or rules.context_window):
+        return limit
+    # Our count of the prompt can be wrong either way. So the limit has a floor, to which an overflow takes it.
+    reported, counted = encoded.reported_start(last_step) or (0, Totals())
+    prompt_tokens = reported + (encoded.totals[-1].guess_tokens - counted.guess_tokens) * 3 // 2 + TEMPLATE_TOKENS
+    room = 0 if overflowed_window else window - prompt_tokens
+    return min(limit, max(room, window // 8, wire.min_output_tokens))
 
 
 def terms_for(spec: CallSpec, request: SessionRequest, *, last_step: Step | None, max_output_tokens: int) -> Terms:

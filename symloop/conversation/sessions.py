@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Sequence
 from weakref import WeakValueDictionary
@@ -13,13 +12,11 @@ from symloop.conversation.journal import writing
 from symloop.conversation.live import drop_retained, key_of
 from symloop.errors import ConfigError, SessionError
 from symloop.messages import Message
-from symloop.session import Record, Session, decode
+from symloop.session import GENERATED, Record, Session, decode, generated_id
 from symloop.session.history import fork_position, transcript
 from symloop.store import SessionInfo, SessionKey, Store, open_store
 
 MAX_ID_CHARS = 256
-GENERATED = "auto-"
-"""How the id of a session starts when the caller gave none."""
 
 _lock = threading.Lock()
 _objects: WeakValueDictionary[tuple[Store, SessionKey], Session] = WeakValueDictionary()
@@ -42,7 +39,7 @@ def find_session(session: Session | str | None, user: str | None, store: Store |
         found = _object_for(session, user, store)
         return found, found.may_be_new or _was_chosen_by_caller(session)
     # In memory a session without a name lives only as long as someone refers to it.
-    fresh = Session(GENERATED + os.urandom(12).hex(), user, stored=bool(store and store.durable), may_be_new=True)
+    fresh = Session(generated_id(), user, stored=bool(store and store.durable), may_be_new=True)
     if store:
         with _lock:
             _objects[store, key_of(fresh)] = fresh

@@ -10,10 +10,11 @@ from symloop.cache import Marker
 from symloop.config import Parts
 from symloop.conversation.encoded import EncodedRequest
 from symloop.errors import ConfigError
+from symloop.logs import log
 from symloop.messages import Text
 from symloop.providers import Provider
 from symloop.providers.wire import RequestHead, ttl_of
-from symloop.tools import Tool
+from symloop.tools import Tool, why_unusable
 
 # An option under one of these names is a group of options for that platform alone.
 _PLATFORMS = ("anthropic", "bedrock", "vertex", "openai", "openai-chat", "openrouter")
@@ -27,11 +28,20 @@ class Toolbox:
             raise ConfigError(f'Two tools are named {repeated[0]!r}. Rename one with tool(function, name="...").')
         # One order, whatever order they arrived in: any other would be another prefix.
         ordered = sorted(tools, key=lambda tool: tool.name)
+        unusable = {tool.name: reason for tool in ordered if (reason := why_unusable(tool.spec))}
+        self.notices = [
+            (f"tool_left_out:{name}", f"The tool {name} is left out, since no provider would take it: {reason}")
+            for name, reason in unusable.items()
+        ]
+        """A code and a message for each tool that the model is not given."""
+        for name in unusable:
+            log("warning", "tool_left_out", tool=name)
+        ordered = [tool for tool in ordered if tool.name not in unusable]
         self._specs = [tool.spec for tool in ordered]
-        self.tools = {tool.name: tool for tool, spec in zip(ordered, self._specs, strict=True) if not spec.native}
+        self.tools = {
+            tool.name: tool for tool, spec in zip(ordered, self._specs, strict=True) if not spec.runs_at_provider
+        }
         """The tools whose calls we answer, by name."""
-        self.hosted_tools = [spec.name for spec in self._specs if spec.native]
-        """The names of the tools that the provider runs itself."""
         self.pinned = (
             *(Marker(index, ttl_of(tool.cache_control)) for index, tool in enumerate(ordered) if tool.cache_control),
             *(Marker(len(ordered) + index, ttl) for index, ttl in instructions.marks),

@@ -7,7 +7,7 @@ import os
 from symloop.budget import Budget, Scope
 from symloop.cache import CachePolicy
 from symloop.config import budgets_in
-from symloop.conversation import Conversation, Journal, Toolbox
+from symloop.conversation import Conversation, Journal, ModelList, Toolbox
 from symloop.metering import Payer, StoredLearning, UsageObserver, load_corrections
 from symloop.preferences import PolicyLevels
 from symloop.reporting import Reporter, StreamReader
@@ -80,7 +80,7 @@ async def new_run(
         journal=journal,
         settings=settings,
         toolbox=toolbox,
-        providers=agent.providers,
+        models=ModelList(agent.providers),
         payer=payer,
         reporter=reporter,
         own_store=own_store,
@@ -88,6 +88,7 @@ async def new_run(
         policy_levels=above.policy_levels if above else levels,
         learning=learning,
         cache_namespaces=[*filter(None, [settings.cache_namespace]), *(above.cache_namespaces if above else ())],
+        dispatcher=start.dispatcher,
         earlier_failures=start.earlier_failures,
     )
     return Run(

@@ -7,9 +7,8 @@ What came after that request, the latest reply and its results or the new prompt
 from __future__ import annotations
 
 from symloop.conversation import CallSpec
-from symloop.errors import ProviderError
+from symloop.errors import ErrorCause, ProviderError
 from symloop.messages import Message, Reply, Stop
-from symloop.runtime.rejections import is_too_long
 from symloop.runtime.run import Run
 from symloop.session import Compaction, Record
 
@@ -50,7 +49,7 @@ async def compact_if_full(run: Run, *, is_overfull: bool = False) -> bool:
         try:
             await conversation.call(spec)
         except ProviderError as error:
-            if not is_too_long(error):
+            if error.cause is not ErrorCause.OVERFLOW:
                 raise
             conversation.summary_tries_left = 0  # The history only grows, so it will never fit.
             break

@@ -6,7 +6,7 @@ import asyncio
 import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from symloop.cache import CachePolicy, resolve_policy
 from symloop.config import Settings, budgets_in, check_settings, read_parts
@@ -43,7 +43,7 @@ class CompiledAgent:
         self._toolsets = [item for item in settings.tools if isinstance(item, Toolset)]
         declared = [as_tool(item) for item in settings.tools if not isinstance(item, Toolset)]
         self.tools = [*methods, *declared, *([self.answer] if self.answer else [])]
-        self._discovered: list[Sequence[ToolSpec]] = [() for _ in self._toolsets]
+        self._discovered: list[_Listing] = [_Listing([], "") for _ in self._toolsets]
         self._toolbox = self._toolbox_of(self.tools)
 
     async def toolbox(self, store: Store) -> Toolbox:
@@ -51,10 +51,10 @@ class CompiledAgent:
         if self._toolsets:
             found = await asyncio.gather(*(_discover(toolset, store) for toolset in self._toolsets))
             if found != self._discovered:
-                tools = [
-                    toolset.tool(spec) for toolset, specs in zip(self._toolsets, found, strict=True) for spec in specs
-                ]
-                self._toolbox, self._discovered = self._toolbox_of(self.tools + tools), found
+                listed = zip(self._toolsets, found, strict=True)
+                tools = [toolset.tool(spec) for toolset, listing in listed for spec in listing.specs]
+                layers = [listing.instructions for listing in found]
+                self._toolbox, self._discovered = self._toolbox_of(self.tools + tools, layers), found
         return self._toolbox
 
     def digest(self) -> str:
@@ -64,8 +64,9 @@ class CompiledAgent:
         configuration = [heads, [toolset.key for toolset in self._toolsets], policy.describe()]
         return hashlib.sha256(json_bytes([*configuration, self.settings.max_output_tokens])).hexdigest()
 
-    def _toolbox_of(self, tools: Sequence[Tool]) -> Toolbox:
-        toolbox = Toolbox(tools, instructions=self.instructions, options=self.settings.options)
+    def _toolbox_of(self, tools: Sequence[Tool], toolset_layers: Sequence[str] = ()) -> Toolbox:
+        layers = [*self.instructions.blocks, *read_parts(toolset_layers, "instructions").blocks]
+        toolbox = Toolbox(tools, instructions=self.instructions._replace(blocks=layers), options=self.settings.options)
         for provider in self.providers:  # A fallback's mistakes should not wait for an outage.
             toolbox.head(provider)
         return toolbox
@@ -81,17 +82,24 @@ def partial_answer(message: Message, answer_tool: AnswerTool | None) -> Any:
         return None
 
 
-async def _discover(toolset: Toolset, store: Store) -> Sequence[ToolSpec]:
+class _Listing(NamedTuple):
+    specs: Sequence[ToolSpec]
+    instructions: str
+
+
+async def _discover(toolset: Toolset, store: Store) -> _Listing:
     """A toolset that is only unreachable stays declared, or the prefix would change and change back."""
-    key = ("toolset", toolset.key)
-    (known,) = await store.get_documents(key)
+    specs_key, instructions_key = ("toolset", toolset.key), ("toolset instructions", toolset.key)
+    known_specs, known_instructions = await store.get_documents(specs_key, instructions_key)
     try:
         specs = sorted(await toolset.discover(), key=lambda spec: spec.name)
     except ToolsetUnavailable as error:
-        if known is None:
+        if known_specs is None:
             raise ConfigError(f"{error} Its tools are not known from an earlier run either.") from error
         log("warning", "toolset_unavailable", toolset=toolset.key)
-        return [ToolSpec(**spec) for spec in known]
-    if (current := [asdict(spec) for spec in specs]) != known:
-        await store.update_document(key, lambda _: current)
-    return specs
+        return _Listing([ToolSpec(**spec) for spec in known_specs], known_instructions or "")
+    if (current := [asdict(spec) for spec in specs]) != known_specs:
+        await store.update_document(specs_key, lambda _: current)
+    if (instructions := toolset.instructions) != (known_instructions or ""):
+        await store.update_document(instructions_key, lambda _: instructions)
+    return _Listing(specs, instructions)

@@ -10,7 +10,7 @@ from symloop import events
 from symloop.budget import Exhausted
 from symloop.config import Parts
 from symloop.conversation import find_session, keep_alive_until_next_run, live, writing
-from symloop.errors import ConfigError, PlacementError, ProviderError, SessionError, SymloopError
+from symloop.errors import ConfigError, ErrorCause, PlacementError, ProviderError, SessionError, SymloopError
 from symloop.metering import UsageObserver
 from symloop.money import NOTHING
 from symloop.reporting import StreamReader
@@ -123,7 +123,9 @@ async def _drive(run: Run, loop: Loop, *, start: Start, prompt: Parts, began: Ru
     except Suspended:
         return Outcome.MAX_STEPS
     except (ConfigError, PlacementError, ProviderError) as error:
-        can_be_resumed = isinstance(error, ProviderError) and not error.blames_request
+        can_be_resumed = isinstance(error, ProviderError) and not (
+            error.blames_request or error.cause is ErrorCause.SAFETY
+        )
         if session.messages[-1] is asked and not run.steps and not can_be_resumed:
             session.append(Withdrawn())
         raise

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from symloop.config.inputs import Parts
 from symloop.errors import ConfigError, SessionError
 from symloop.messages import Message, Stop, ToolResult
+from symloop.runtime.rejections import set_aside_refused
 from symloop.runtime.run import Run
 from symloop.runtime.start import Decisions
 from symloop.runtime.tool_calls import can_stay_open
@@ -34,7 +35,8 @@ def add_prompt(run: Run, prompt: Parts) -> Message:
     session = run.session
     reason = "Not run: the user went on without approving." if session.approvals else UNKNOWN
     session.extend([ToolResult.error(call, reason) for call in session.open_calls])
-    message = Message("user", tuple(prompt.blocks))
+    set_aside_refused(run)
+    message = run.prompt = Message("user", tuple(prompt.blocks))
     run.conversation.add_prompt(message, prompt.marks)
     return message
 

@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 
 from symloop.config import Settings
 from symloop.conversation import Conversation
+from symloop.messages import Message, Reply
 from symloop.metering import Payer
 from symloop.money import Amount
 from symloop.reporting import Reporter
@@ -35,6 +36,8 @@ class ToolActivity:
     """The open calls were approved just now. Never stored, so that a yes cannot outlive a crash and count twice."""
     errors: list[BaseException] = field(default_factory=list)
     """What tools have raised, those of sub-agents included."""
+    failures_in_a_row: dict[str, int] = field(default_factory=dict)
+    """For each tool, in how many turns in a row all its calls have failed."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -52,6 +55,10 @@ class Run(Generic[Deps, Output]):
     steps: int = 0
     """How many replies the run has had."""
     output: Output | None = None
+    prompt: Message | None = None
+    """The user's message that began the run. None if it was resumed."""
+    last_reply: Reply | None = None
+    """The latest reply that this run has had."""
 
     # The parts that do the run's work. Each keeps its own state.
     conversation: Conversation
@@ -106,5 +113,7 @@ class Run(Generic[Deps, Output]):
             misses=tuple(self.reporter.misses),
             approvals=self.session.approvals,
             tool_errors=tuple(self.tool_activity.errors),
+            refusal_category=self.last_reply.refusal_category if self.last_reply else None,
+            refusal_explanation=self.last_reply.refusal_explanation if self.last_reply else None,
             notices=tuple(self.reporter.notices.values()),
         )

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict, TypeVar
 
 from symloop.budget import Pot
 from symloop.config import Budgets, CacheChoice, Parts, UserPrompt, read_parts
+from symloop.conversation import Dispatcher
 from symloop.errors import ConfigError
 from symloop.session import Session
 
@@ -34,7 +35,7 @@ class RunOptions(TypedDict, Generic[Deps], total=False):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Start:
-    """The arguments of `run` or `resume`, and those that only a durable run gives."""
+    """The arguments of `run` or `resume`, and those that only a durable run or a job gives."""
 
     prompt: UserPrompt | None
     session: Session | str | None = None
@@ -48,6 +49,8 @@ class Start:
     """Made by a caller that may ask twice. If that run has begun, it goes on as if it had never been interrupted."""
     counters: tuple[Pot, ...] = ()
     """Pots with no limit, which total in the ledger what the run and its sub-agents are charged."""
+    dispatcher: Dispatcher | None = None
+    """Makes the run's own model calls, but not its sub-agents'."""
     earlier_failures: int = 0
     """How many of `max_attempts` the run's next model call has used up elsewhere."""
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from symloop.budget import Exhausted
 from symloop.conversation import CallSpec, records_of
-from symloop.errors import ProviderError
-from symloop.messages import Message, Reply
+from symloop.errors import ErrorCause, ProviderError
+from symloop.messages import Message, Reply, Stop
 from symloop.runtime.compaction import compact_if_full
-from symloop.runtime.rejections import is_too_long, revise_results
+from symloop.runtime.rejections import Recovery, set_aside_refused_turn
 from symloop.runtime.run import Run
+from symloop.session import Edited
 
 CLOSING_NOTE = (
     "The budget for this task is nearly spent, and no more tools will run. "
-    "Give your best final answer now from what you have, and say what is left undone."
+    "Without further thinking, give your best final answer now from what you have, and say what is left undone."
 )
 # A step that follows tool results is worth making only if it could hold an answer of this size.
 ANSWER_TOKENS = 1024
@@ -27,42 +30,57 @@ async def next_reply(run: Run) -> Reply:
     await run.reporter.wait_for_readers()
     if run.is_suspended:
         raise Suspended
+    reply = await _accepted_reply(run)
+    while reply.stop is Stop.REFUSED and (run.conversation.models.fail_over() or set_aside_refused_turn(run)):
+        try:
+            reply = await _accepted_reply(run)
+        except ProviderError as error:
+            if error.cause is ErrorCause.SAFETY:
+                raise
+            break  # The refusal tells the caller more than a fallback's outage does.
+    run.steps += 1
+    run.last_reply = reply
+    return reply
+
+
+async def _accepted_reply(run: Run) -> Reply:
+    """Ask until the provider takes the request, setting aside what it rejects."""
+    recovery = Recovery(run)
     while True:
         try:
-            reply = await _step_or_close(run)
+            return await _step_or_close(run, recovery.edits)
         except ProviderError as error:
             # A summary loses less than a cut, so it is tried first.
-            has_room = is_too_long(error) and await compact_if_full(run, is_overfull=True)
-            if not (has_room or revise_results(run, error)):
+            if error.cause is ErrorCause.OVERFLOW and not recovery.edits and await _made_room(run):
+                continue
+            if not recovery.guess_again(error):
                 raise
-        else:
-            run.steps += 1
-            return reply
 
 
-async def _step_or_close(run: Run) -> Reply:
+async def _made_room(run: Run) -> bool:
+    try:
+        return await compact_if_full(run, is_overfull=True)
+    except ProviderError as error:
+        if not error.blames_request:
+            raise
+        return False
+
+
+async def _step_or_close(run: Run, edits: tuple[Edited, ...]) -> Reply:
     session, conversation = run.session, run.conversation
     # Without tool results there is nothing to base a closing answer on, so a plain try is the best use of what is left.
     has_findings = bool(session.messages[-1].results)
+    turn = partial(CallSpec, keep=records_of, edits=edits)
     try:
-        await compact_if_full(run)
-        if not has_findings:
-            return await conversation.call(CallSpec(purpose="step", messages=len(session.messages), keep=records_of))
+        if not edits:  # They name positions, which a summary would change.
+            await compact_if_full(run)
+        step = partial(turn, purpose="step", messages=len(session.messages))
         return await conversation.call(
-            CallSpec(
-                purpose="step",
-                messages=len(session.messages),
-                keep=records_of,
-                useful_output_tokens=ANSWER_TOKENS,
-                keeps_room=True,
-            )
+            step(useful_output_tokens=ANSWER_TOKENS, keeps_room=True) if has_findings else step()
         )
     except Exhausted as exhausted:
         run.reporter.warn(exhausted.balance)
         if not has_findings:
             raise
-        return await conversation.call(
-            CallSpec(
-                purpose="closing", messages=len(session.messages), keep=records_of, note=Message.note(CLOSING_NOTE)
-            )
-        )
+        closing = turn(purpose="closing", messages=len(session.messages), note=Message.note(CLOSING_NOTE))
+        return await conversation.call(closing)

@@ -9,7 +9,7 @@ from typing import Any
 
 from symloop import events
 from symloop.conversation import keep_alive_during_tools
-from symloop.errors import ToolError
+from symloop.errors import ErrorCause, ProviderError, ToolError
 from symloop.messages import ToolCall, ToolResult
 from symloop.results import Outcome
 from symloop.runtime.run import Run
@@ -36,8 +36,17 @@ async def answer_open_calls(run: Run, run_tool: RunTool) -> Outcome | None:
     await run.save()  # Saved first, a yes cannot be used again after a crash.
     max_chars = _max_chars_for_each(run, len(calls))
     for batch in _batches(run, calls):
+        if run.conversation.safety_stop:
+            break
         await _finish_all(run, [asyncio.create_task(_answer(run, call, run_tool, max_chars)) for call in batch])
-    return Outcome.AWAITING_TOOLS if session.open_calls else None
+    if safety_stop := run.conversation.safety_stop:
+        session.extend(
+            [ToolResult.error(call, "Not run: the provider stopped it.") for call in session.open_calls]
+        )
+        raise safety_stop
+    if session.open_calls:
+        return Outcome.AWAITING_TOOLS
+    return Outcome.TOOL_FAILED if _keeps_failing(run, calls) else None
 
 
 def answer_unstarted_calls(run: Run) -> None:
@@ -59,6 +68,18 @@ async def invoke(run: Run, call: ToolCall) -> object:
     if call.name not in tools:
         raise ToolError(f"There is no tool named {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
     return await tools[call.name].run(call, Context(run.deps, run.session.user, run.session.id, call.id))
+
+
+def _keeps_failing(run: Run, calls: Sequence[ToolCall]) -> bool:
+    """Count this turn's failures. A turn in which another tool works, as between two runs of tests, starts anew."""
+    is_error = {result.call_id: result.is_error for result in run.session.unanswered_results}
+    failed, worked = set[str](), set[str]()
+    for call in calls:  # Invented names count as one tool.
+        (failed if is_error[call.id] else worked).add(call.name if call.name in run.conversation.tools else "")
+    before = run.tool_activity.failures_in_a_row
+    counts = ({} if worked else before) | {name: before.get(name, 0) + 1 for name in failed - worked}
+    run.tool_activity.failures_in_a_row = counts
+    return max(counts.values(), default=0) >= run.settings.max_tool_failures
 
 
 def _max_chars_for_each(run: Run, calls: int) -> int:
@@ -116,6 +137,8 @@ async def _answer(run: Run, call: ToolCall, run_tool: RunTool, max_chars: int) -
         exception = error
         for affected in run.lineage():
             affected.tool_activity.errors.append(error)
+        if isinstance(error, ProviderError) and error.cause is ErrorCause.SAFETY:  # A sub-agent was stopped.
+            run.conversation.safety_stop = error
     run.session.append(result)
     run.tool_activity.running.remove(call.id)
     await run.save()

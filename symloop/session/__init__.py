@@ -13,10 +13,11 @@ from symloop.session.records import (
     Step,
     Withdrawn,
 )
-from symloop.session.state import Approval, Session
+from symloop.session.state import GENERATED, Approval, Session, generated_id
 from symloop.session.visible import VisibleMessages
 
 __all__ = [
+    "GENERATED",
     "Approval",
     "Compaction",
     "Edited",
@@ -32,4 +33,5 @@ __all__ = [
     "Withdrawn",
     "decode",
     "encode",
+    "generated_id",
 ]

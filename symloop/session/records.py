@@ -28,6 +28,8 @@ class Epoch:
     """How many messages come from earlier epochs, and so have lost their thinking."""
     tools_tokens: int
     instructions_tokens: int
+    account: str = ""
+    """A digest of the endpoint and the credentials, where they are known."""
 
 
 @dataclass(frozen=True, slots=True)

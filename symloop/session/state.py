@@ -6,16 +6,27 @@ Invariants: the state is a function of the log alone, and `messages` is valid hi
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Never
+from typing import Any, Never, Self
 
 from symloop.errors import SessionError
 from symloop.messages import Message, Reply, ToolCall, ToolResult, json_bytes
 from symloop.money import to_usd
+from symloop.session.formats import MessageFormat, messages_in_format, records_from_messages
+from symloop.session.portable import PortableSession
 from symloop.session.records import Compaction, Edited, Epoch, Paused, Record, Revised, RunBegan, Step, Withdrawn
 from symloop.session.visible import READ_ONLY, VisibleMessages
+
+GENERATED = "auto-"
+"""How the id of a session starts when the caller gave none."""
+
+
+def generated_id() -> str:
+    """An id that no session has had."""
+    return GENERATED + os.urandom(12).hex()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +46,41 @@ class Session:
         self.stored = stored
         self.may_be_new = may_be_new
         """False once it is known to have existed, so that using a deleted session cannot bring it back empty."""
+        self.ledger_id: str | None = None
+        """What a store has named it for good. A copy made with `to_json` keeps that, and so its per-session budgets."""
         self.reset()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """The session that `to_json` wrote. Pass it as `session=`. It stays out of the agent's store."""
+        saved = PortableSession.from_json(text)
+        session = cls(saved.id, saved.user)
+        session.ledger_id = saved.ledger_id
+        session.reset(saved.start)
+        try:
+            session.extend(saved.records)
+        except (AttributeError, IndexError, TypeError) as error:
+            raise SessionError(f"Record {len(session.log)} of this session is damaged.") from error
+        return session
+
+    def to_json(self) -> str:
+        """All of the session as text, with what lets its next turn read the cache."""
+        return PortableSession(self.id, self.user, self.ledger_id, self.start, self.log).to_json()
+
+    @classmethod
+    def from_messages(
+        cls, messages: Iterable[Any], format: MessageFormat, *, id: str | None = None, user: str | None = None
+    ) -> Self:
+        """A new session that has had this conversation, given as the message list of a provider's API."""
+        session = cls(id or generated_id(), user)
+        session.extend(records_from_messages(messages, format))
+        return session
+
+    def to_messages(self, format: MessageFormat) -> list[dict[str, Any]]:
+        """What the model sees, as the message list of a provider's API."""
+        results = tuple(self._results[call_id] for call_id in self._calls if call_id in self._results)
+        messages = [*self._messages, Message("user", results)]
+        return messages_in_format([message for message in messages if message.blocks], format)
 
     def reset(self, start: int = 0) -> None:
         """Forget everything, to load the log from position `start`."""

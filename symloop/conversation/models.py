@@ -1,0 +1,62 @@
+"""Which model takes a conversation's next call."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from symloop.errors import ErrorCause, ProviderError
+from symloop.providers import Provider
+
+_STATED_WINDOW = re.compile(r"(?:context[ _](?:length|window|size)|model[ _]len(?:gth)?)\D{0,24}(\d{4,})", re.I)
+
+
+@dataclass(slots=True)
+class ModelList:
+    """A model and its fallbacks. A run that has moved on stays there, since going back would lose the cache again."""
+
+    providers: Sequence[Provider]
+    is_agents_own: bool = True
+    """False for models that were chosen for some steps only."""
+    overflowed_window: int | None = None
+    """The window of the model in use, once it has said that a request was too large for it."""
+    _position: int = 0
+
+    @property
+    def current(self) -> Provider:
+        """The provider in use."""
+        return self.providers[self._position]
+
+    @property
+    def is_first_choice(self) -> bool:
+        """Whether this is the model for which the agent's cache settings were written."""
+        return self.is_agents_own and not self._position
+
+    @property
+    def has_fallback(self) -> bool:
+        """Whether another model follows the one in use."""
+        return self._position + 1 < len(self.providers)
+
+    @property
+    def repeats(self) -> int:
+        """How often the list has named this model before, each time through another account."""
+        return sum(earlier.model.name == self.current.model.name for earlier in self.providers[: self._position])
+
+    def fail_over(self) -> bool:
+        """Move to the next model, and say whether there was one."""
+        if not self.has_fallback:
+            return False
+        self._position, self.overflowed_window = self._position + 1, None
+        return True
+
+    def note_overflow(self, error: ProviderError) -> None:
+        """Remember the window that a request did not fit. A local model's is known only from such an error."""
+        stated = _STATED_WINDOW.search(str(error))
+        self.overflowed_window = int(stated[1]) if stated else self.current.model.rules.context_window
+
+
+def another_model_may_help(error: ProviderError) -> bool:
+    """Whether to fail over. Filters differ between providers, but a safety stop must end the run."""
+    is_filtered = error.rejected is not None and error.rejected.kind == "filtered"
+    return is_filtered or not (error.blames_request or error.cause is ErrorCause.SAFETY)
