@@ -38,6 +38,8 @@ class Toolbox:
             log("warning", "tool_left_out", tool=name)
         ordered = [tool for tool in ordered if tool.name not in unusable]
         self._specs = [tool.spec for tool in ordered]
+        self.hosted_tools = [spec.name for spec in self._specs if spec.runs_at_provider]
+        """The names of the tools that the provider runs itself."""
         self.tools = {
             tool.name: tool for tool, spec in zip(ordered, self._specs, strict=True) if not spec.runs_at_provider
         }

@@ -40,9 +40,7 @@ async def answer_open_calls(run: Run, run_tool: RunTool) -> Outcome | None:
             break
         await _finish_all(run, [asyncio.create_task(_answer(run, call, run_tool, max_chars)) for call in batch])
     if safety_stop := run.conversation.safety_stop:
-        session.extend(
-            [ToolResult.error(call, "Not run: the provider stopped it.") for call in session.open_calls]
-        )
+        session.extend([ToolResult.error(call, "Not run: the provider stopped it.") for call in session.open_calls])
         raise safety_stop
     if session.open_calls:
         return Outcome.AWAITING_TOOLS

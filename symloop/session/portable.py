@@ -52,9 +52,7 @@ class PortableSession(NamedTuple):
                 "records": list(records),
             }:
                 return cls(session_id, user, ledger_id, start, [_record(*each) for each in enumerate(records)])
-        raise SessionError(
-            "This JSON is not from session.to_json(). For a message list, use Session.from_messages."
-        )
+        raise SessionError("This JSON is not from session.to_json(). For a message list, use Session.from_messages.")
 
 
 def _record(number: int, value: object) -> Record:

@@ -14,8 +14,8 @@ from symloop.providers.wire import RequestHead
 from symloop.session import Session, decode, encode
 from symloop.simulator import Call, Reply
 from symloop.store import MemoryStore
-from symloop.store.sqlite import SQLiteStore
 from tests.kit import LONG_INSTRUCTIONS, MODEL_ID, agent_on, assert_each_reads_the_last, looks_up, lookup, of_type
+from tests.store.helpers import new_store
 
 THINKING = {"thinking": {"type": "adaptive"}}
 
@@ -213,7 +213,7 @@ async def test_a_session_held_open_before_its_first_turn_starts_with_that_turn(s
 
 async def test_a_session_held_open_shows_what_the_store_has(sim, sqlite):
     await agent_on(sim, store=sqlite).run("One", session="s")
-    other_process = SQLiteStore(sqlite.removeprefix("sqlite:///"))
+    other_process = new_store(sqlite)
     async with agent_on(sim, store=other_process).session("s") as session:
         assert (len(session.messages), session.cost) == (2, sim.bill)
     await other_process.close()

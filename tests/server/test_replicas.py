@@ -9,7 +9,6 @@ import pytest
 
 from symloop import CachePolicy
 from symloop.simulator import Call
-from tests.store.helpers import new_store
 from tests.kit import assert_each_reads_the_last, looks_up
 from tests.server.kit import (
     AGENTS,
@@ -23,6 +22,7 @@ from tests.server.kit import (
     simulator_for_today,
 )
 from tests.server.served import Plain, Shop
+from tests.store.helpers import new_store
 
 
 @asynccontextmanager
