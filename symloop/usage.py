@@ -40,6 +40,8 @@ class Usage:
     """The provider's own tools that ran at a charge that is not known, and so is not in the cost."""
     provider_tool_calls: int = 0
     """How many of its own tools the provider ran. It reads the prompt again after each, and counts every reading."""
+    reasoning_tokens: int | None = field(default=None, compare=False)
+    """The part of the output that was reasoning, where the provider says. It is priced as any output."""
 
     @property
     def uncached_tokens(self) -> int:
@@ -64,6 +66,7 @@ class Usage:
             cache_write_by_ttl=by_ttl,
             web_searches=self.web_searches + other.web_searches,
             unreported_tools=tuple(dict.fromkeys(self.unreported_tools + other.unreported_tools)),
+            reasoning_tokens=_add_known(self.reasoning_tokens, other.reasoning_tokens),
             provider_tool_calls=self.provider_tool_calls + other.provider_tool_calls,
         )
 
@@ -99,6 +102,7 @@ class Usage:
             web_searches=_count(_section(fields, "server_tool_use"), "web_search_requests") or 0,
             surcharges=tuple(f"{key}:{fields[key]}" for key in ("speed", "inference_geo") if fields.get(key)),
             reported_cost=_reported_cost(fields),
+            reasoning_tokens=_count(_section(fields, "output_tokens_details"), "thinking_tokens"),
         )
         iterations = fields.get("iterations")
         if not iterations:
@@ -150,10 +154,12 @@ def _from_openai(fields: Raw, input_key: str, output_key: str) -> Usage:
     )
     _within(read or 0, "cache reads", prompt, "the prompt")
     _within(written or 0, "cache writes", prompt, "the prompt")
-    _count(_section(fields, f"{output_key}_details"), "reasoning_tokens")
+    reasoning = _count(_section(fields, f"{output_key}_details"), "reasoning_tokens")
     # Gemini and xAI count reasoning only in the total.
     output = max(_required(fields, output_key), (_count(fields, "total_tokens") or 0) - prompt)
-    return Usage(prompt, output, read, written, by_ttl, reported_cost=_reported_cost(fields))
+    return Usage(
+        prompt, output, read, written, by_ttl, reported_cost=_reported_cost(fields), reasoning_tokens=reasoning
+    )
 
 
 def _fields(raw: object, name: str) -> Raw:

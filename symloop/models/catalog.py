@@ -10,7 +10,7 @@ from typing import Any
 from symloop.errors import ConfigError
 from symloop.models.known import on_bedrock_mantle, rules_for
 from symloop.models.prices import Prices
-from symloop.models.published import published, seller_at
+from symloop.models.published import published, seller_at, slow_tiers
 from symloop.models.rules import Rules
 from symloop.money import to_pico
 from symloop.usage import Usage
@@ -66,6 +66,8 @@ def find_model(name: str, base_url: str | None = None, prices: Prices | None = N
     rules = replace(rules, **{"context_window": rules.context_window or context_window, **own_rules})
     prices = prices or own_prices or listed_prices
     prices = prices and prices.map(lambda rates: rates.with_writes(rules.ttls))
+    if prices and (discounts := slow_tiers(platform, model_id, seller_at(base_url))):
+        prices = replace(prices, surcharges={**discounts, **prices.surcharges})
     if prices and rules.dearest_host != 1:
         prices = replace(prices, surcharges={**prices.surcharges, DEAREST_HOST: Fraction(str(rules.dearest_host))})
     return Model(platform, model_id, rules, prices)

@@ -13,6 +13,7 @@ from symloop.usage import Usage
 
 # What providers charge for a write, as a multiple of the input rate.
 _WRITE_FACTORS = {"5m": Fraction(5, 4), "1h": Fraction(2), "30m": Fraction(5, 4), "12h": Fraction(5, 2)}
+_SURCHARGE_BY_TIER = {"batch": "processing:batch", "2h": "completion_window:2h", "8h": "completion_window:8h"}
 
 
 def pico_per_token(usd_per_million: Decimal) -> int:
@@ -70,10 +71,12 @@ class Prices:
         cache_read: Dollars | None = None,
         cache_write: Mapping[str, Dollars] | None = None,
         web_search: Dollars = 0,
+        tiers: Mapping[str, Dollars] | None = None,
     ) -> Prices:
         """Prices as providers publish them, in USD per million tokens.
 
         `cache_write` is by TTL, shortest first. `web_search` is the price of one search that the provider runs.
+        `tiers` gives the price of each other tier as a multiple of these: `{"batch": "0.5", "priority": 2}`.
         """
 
         def rate(usd: Dollars, name: str) -> int:
@@ -82,7 +85,11 @@ class Prices:
         write = {ttl: rate(usd, "cache_write") for ttl, usd in (cache_write or {}).items()}
         read = input if cache_read is None else cache_read
         rates = Rates(rate(input, "input"), rate(output, "output"), rate(read, "cache_read"), write)
-        return cls(rates, web_search=to_pico(parse_usd(web_search, "web_search")))
+        surcharges = {
+            _SURCHARGE_BY_TIER.get(name, f"service_tier:{name}"): Fraction(parse_usd(factor, f"tiers[{name!r}]"))
+            for name, factor in (tiers or {}).items()
+        }
+        return cls(rates, web_search=to_pico(parse_usd(web_search, "web_search")), surcharges=surcharges)
 
     def rates(self, prompt_tokens: int, surcharges: Iterable[str] = ()) -> Rates:
         """The rates for a prompt of this size, with these surcharges applied."""

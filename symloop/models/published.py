@@ -59,6 +59,16 @@ def published(platform: str, model_id: str, rules: Rules, base_url: str | None) 
     return prices, info.context_window
 
 
+def slow_tiers(platform: str, model_id: str, seller: str) -> dict[str, Fraction]:
+    """The discounts for waiting that the model's maker gives, whatever its standard prices are."""
+    is_claude = platform == "anthropic" and "claude" in model_id and seller in ("", "anthropic")
+    is_gpt = platform.startswith("openai") and re.match(r"(gpt-|o)\d", model_id) and seller in ("", "openai")
+    tiers = {"processing:batch": Fraction(1, 2)} if is_claude or is_gpt else {}
+    if is_gpt and platform == "openai" and model_id.startswith("gpt-6.2-sol"):
+        tiers |= {"completion_window:2h": Fraction(7, 10), "completion_window:8h": Fraction(6, 10)}
+    return tiers
+
+
 def _listing(platform: str, model_id: str, seller: str) -> Any:
     from genai_prices.data_snapshot import get_snapshot
 
@@ -87,7 +97,7 @@ def _variants(info: Any, moment: datetime) -> dict[str, Fraction]:
         f"{name}:{value}": Fraction(_rate(info.get_prices(moment, variant.when).output_mtok), standard)
         for variant in info.price_variants or ()
         for name, value in variant.when.items()
-        if name in ("service_tier", "speed") and standard
+        if name in ("service_tier", "speed", "processing") and standard
     }
 
 

@@ -5,7 +5,7 @@ To add a protocol, subclass `Provider`, which sends requests, and `Wire`, which 
 
 from symloop.providers.anthropic import Anthropic
 from symloop.providers.base import Account, Progress, Provider, WireRequest, Wrapper
-from symloop.providers.failures import error_from_response
+from symloop.providers.failures import error_from_response, error_from_transport
 from symloop.providers.head import HeadChange, RequestHead
 from symloop.providers.openai import OpenAI, OpenAIChat
 from symloop.providers.openrouter import OpenRouter
@@ -28,5 +28,6 @@ __all__ = [
     "WireRequest",
     "Wrapper",
     "error_from_response",
+    "error_from_transport",
     "provider_for",
 ]

@@ -31,7 +31,10 @@ class WireRequest(NamedTuple):
 
 
 class Progress(Protocol):
-    """Told of a reply while it arrives."""
+    """Told of a reply while it arrives.
+
+    If it also has a method `answered(headers)`, that is given the headers of each HTTP response, an error's included.
+    """
 
     def began(self, prompt_usage: Usage | None = None) -> None:
         """The provider has read the prompt, so what it cached is readable. Some say now what that used."""

@@ -83,7 +83,9 @@ def error_from_exception(error: Exception, sdk: Any, request_body: bytes) -> Pro
     if isinstance(error, TimeoutError):
         return ProviderError("Request timed out.", kind="timeout", retryable=True)
     if isinstance(error, sdk.APIConnectionError):
-        return _from_connection(error, "timeout" if isinstance(error, sdk.APITimeoutError) else "connection")
+        if any(re.search(r"[\r\n\0]", value) for value in error.request.headers.values()):
+            return not_sent("One of the client's headers has a line break in it. Remove it.")
+        return error_from_transport(error, error.request.url.host)
     if isinstance(error, sdk.APIStatusError):
         return error_from_response(error.status_code, error.response.headers, error.body or str(error), request_body)
     if isinstance(error, sdk.APIError):
@@ -109,7 +111,8 @@ def not_prepared(error: Exception) -> ProviderError:
     return not_sent(f"The client could not prepare it: {type(error).__name__}: {error}")
 
 
-def _from_connection(error: Any, kind: str) -> ProviderError:
+def error_from_transport(error: BaseException, host: str = "the provider") -> ProviderError:
+    """What an exception of httpx2 or aiohttp means, or one that such an exception caused."""
     import ssl
 
     import aiohttp
@@ -120,13 +123,12 @@ def _from_connection(error: Any, kind: str) -> ProviderError:
     def was_caused_by(*kinds: type[BaseException]) -> bool:
         return any(isinstance(cause, kinds) for cause in causes)
 
-    host = error.request.url.host
     if was_caused_by(ssl.SSLCertVerificationError):
         return not_sent(f"The certificate of {host} could not be verified. Set SSL_CERT_FILE if it is a private one.")
     if was_caused_by(httpx2.UnsupportedProtocol, aiohttp.InvalidURL):
         return not_sent("The base URL is not valid. It must start with http:// or https://.")
-    if any(re.search(r"[\r\n\0]", value) for value in error.request.headers.values()):
-        return not_sent("One of the client's headers has a line break in it. Remove it.")
+    if was_caused_by(httpx2.LocalProtocolError):  # Its message would quote the header, which can be the key.
+        return not_sent("One of the client's headers is not valid.")
     # The SDKs' aiohttp transport also reports a connection that dropped mid-request as a ConnectError.
     if was_caused_by(aiohttp.ClientError):
         never_left = was_caused_by(
@@ -134,6 +136,7 @@ def _from_connection(error: Any, kind: str) -> ProviderError:
         )
     else:
         never_left = was_caused_by(httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
+    kind = "timeout" if was_caused_by(httpx2.TimeoutException, TimeoutError) else "connection"
     return ProviderError(f"{error} ({host})", kind=kind, retryable=True, maybe_billed=not never_left)
 
 

@@ -9,7 +9,7 @@ from symloop.providers.anthropic import Anthropic
 from symloop.providers.base import Provider
 from symloop.providers.openai import OpenAI, OpenAIChat
 from symloop.providers.openrouter import OpenRouter
-from symloop.providers.sdk import NO_CONVERSE
+from symloop.providers.sdk_client import NO_CONVERSE
 
 _BY_PREFIX: dict[str, Callable[[str], Provider]] = {
     "anthropic": Anthropic,

@@ -223,7 +223,8 @@ def cache_control(ttl: str) -> bytes:
 
 def unpriced(option: str, model: Model) -> ConfigError:
     """The error for an option that may change the price by an unknown amount."""
-    return ConfigError(f"The price of {option} on {model.name} is unknown. Remove that option.")
+    way_out = ", or give its price with Prices.per_million(..., tiers={...})" if "tier" in option else ""
+    return ConfigError(f"The price of {option} on {model.name} is unknown. Remove that option{way_out}.")
 
 
 def ttl_of(cache_control: object) -> str:

@@ -14,6 +14,7 @@ REASONED = "sim"
 """Starts the ids of a reply that had thinking, so that its absence from a later request can be seen."""
 
 _PIECE_CHARACTERS, _MOST_PIECES = 12, 1000
+_FOUND_TOOLS = ("tool_search_tool_result", "tool_search_output")
 
 
 class MadeCall(NamedTuple):
@@ -51,7 +52,8 @@ def generate(reply: Reply, prompt: Prompt, call_prefix: str) -> Output:
     parts = [reply.thinking or "", reply.text, *arguments]
     tokens = reply.output_tokens
     if tokens is None:
-        counted = [*parts, *(call.name for call in reply.calls), *map(compact, reply.blocks)]
+        written = [block for block in reply.blocks if block.get("type") not in _FOUND_TOOLS]
+        counted = [*parts, *(call.name for call in reply.calls), *map(compact, written)]
         tokens = sum(map(prompt.count.text, counted)) + CALL_TOKENS * len(reply.calls)
     stop = reply.stop or ("tool_use" if reply.calls else "end_turn")
     for limit, reason in _limits(prompt):

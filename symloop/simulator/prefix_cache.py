@@ -61,6 +61,11 @@ class Receipt(NamedTuple):
     entries: Sequence[tuple[Hashable, str, float]] = ()
     """What `publish` stores: digest, TTL and the start of the request."""
 
+    @property
+    def tokens(self) -> int:
+        """All of the input that is billed."""
+        return self.read + sum(self.written.values()) + self.uncached
+
 
 class PrefixCache:
     """One model's cache. Time must not run backwards: start a new cache instead."""

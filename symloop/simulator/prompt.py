@@ -9,7 +9,7 @@ from symloop.models import Model
 from symloop.simulator.prefix_cache import Mark
 from symloop.simulator.script import Request
 from symloop.simulator.tokens import Counter
-from symloop.simulator.wire import fingerprint
+from symloop.simulator.wire import Json, fingerprint
 
 CALL_TOKENS = 8
 """The framing of a tool call or of its result."""
@@ -44,6 +44,12 @@ class Prompt:
         """The blocks on which the provider may place a marker of its own."""
         self.sign: Callable[[str], str] = fingerprint
         """Makes the signature of the reply's thinking."""
+        self.deferred_tokens: dict[str, int] = {}
+        """The size of each deferred tool that the model has not found yet."""
+        self.open_provider_calls: list[Json] = []
+        """The calls of the provider's own tools that it will run before the model goes on."""
+        self.whole_input: list[Json] = []
+        """On the Responses API, the input with the stored items that it refers to."""
         self._blocks: list[tuple[Hashable, int, int]] = []
         self._settings: dict[int, Hashable] = {}
         self._tokens = 0

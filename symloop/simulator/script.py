@@ -10,6 +10,9 @@ from typing import Any, Literal
 from symloop.errors import ConfigError
 from symloop.simulator.prefix_cache import Mark
 
+HostedTool = Literal["web_search", "code", "file_search", "image"]
+"""Claude has only the first two, and runs code in place of the others."""
+
 
 @dataclass(frozen=True, slots=True)
 class Call:
@@ -36,6 +39,14 @@ class Reply:
     usage: Any = ...
     """Reported in place of the true usage, or None to report none. The bill stays true."""
     refusal_category: str | None = None
+    usage_factors: tuple[float, float] = (1, 1)
+    """The reported input and output counts are the true ones times these. The bill stays true."""
+    hosted: Sequence[HostedTool] = ()
+    """The provider's own tools that run, and are billed, before the reply. Chat Completions has none."""
+    reports_tool_usage: bool = True
+    """Whether the response counts the web searches."""
+    finds: Sequence[str] = ()
+    """Deferred tools that the model first finds by the provider's tool search. It finds one that it calls anyway."""
 
 
 DEFAULT_REPLY = Reply("This is a simulated reply.")
@@ -50,11 +61,25 @@ class Fault:
     retry_after_s: float | None = None
     error_code: str | None = None
     reply: str | Call | Reply = DEFAULT_REPLY
+    message: str | None = None
 
     @classmethod
-    def status(cls, status: int, retry_after_s: float | None = None, error_code: str | None = None) -> Fault:
+    def status(
+        cls, status: int, retry_after_s: float | None = None, error_code: str | None = None, message: str | None = None
+    ) -> Fault:
         """The provider's own error, before any work."""
-        return cls("status", status, retry_after_s, error_code)
+        return cls("status", status, retry_after_s, error_code, message=message)
+
+    @classmethod
+    def no_credit(cls) -> Fault:
+        """An empty prepaid balance, which Anthropic reports as a bad request."""
+        return cls.status(400, message="Your credit balance is too low to access the API.")
+
+    @classmethod
+    def safety_stop(cls, *, in_stream: bool = False) -> Fault:
+        """OpenAI's order to stop the agent: a 403, or an error after the reply has begun."""
+        code = "misalignment_policy_violation"
+        return cls.stream_error(code) if in_stream else cls.status(403, error_code=code)
 
     @classmethod
     def gateway(cls, status: int = 502) -> Fault:
@@ -121,6 +146,9 @@ class Request:
     results: list[str] = field(default_factory=list, repr=False)
     """The texts of the tool results since the last assistant turn."""
     tools: list[str] = field(default_factory=list)
+    """The names of the tools that the model has at the end of the conversation, deferred ones included."""
+    container: str | None = None
+    """The id of the container that Claude's tools ran in, if they need one."""
 
 
 Item = str | Call | Reply | Fault

@@ -7,11 +7,10 @@ import inspect
 import itertools
 import random
 import threading
-from collections.abc import Awaitable, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from symloop.clock import SYSTEM_CLOCK, Clock
 from symloop.errors import ConfigError
@@ -19,20 +18,14 @@ from symloop.models import Model, find_model
 from symloop.money import to_usd
 from symloop.simulator.apis.base import Api, Exchange, require
 from symloop.simulator.apis.routes import Routes, model_list
-from symloop.simulator.billing import Charge, charge_for
+from symloop.simulator.billing import Charge, charge_for, with_second_reading
+from symloop.simulator.connecting import Endpoint
 from symloop.simulator.output import generate
 from symloop.simulator.prefix_cache import PrefixCache, Receipt, Switches
 from symloop.simulator.prompt import Prompt
-from symloop.simulator.script import DEFAULT_REPLY, Fault, Item, Request, Script, as_reply
+from symloop.simulator.script import DEFAULT_REPLY, Fault, Item, Reply, Request, Script, as_reply
 from symloop.simulator.wire import MAX_BODY_BYTES, Rejection, Response
 
-if TYPE_CHECKING:
-    import httpx2
-    from anthropic import AsyncAnthropic, AsyncAnthropicBedrock, AsyncAnthropicVertex
-    from openai import AsyncOpenAI
-
-_KEY = "simulated"
-_IN_PROCESS_URL = "http://simulator.invalid"
 _NO_CHARGE = Charge()
 
 
@@ -46,7 +39,7 @@ class _Accepted:
     charge: Charge = _NO_CHARGE
 
 
-class Simulator:
+class Simulator(Endpoint):
     """Model providers in a box. One instance can be used from several threads and event loops at once."""
 
     def __init__(
@@ -64,12 +57,21 @@ class Simulator:
         reads_inside_tool_runs: bool = False,
         settings_keep_system: bool = False,
         openrouter_hosts: int = 1,
+        min_cache_tokens: int | None = None,
+        lookback: int | None = None,
+        merges_tool_runs: bool | None = None,
+        accepts_prewarm: bool | None = None,
+        filtered_words: Sequence[str] = (),
+        counts_tokens: bool = True,
     ) -> None:
         for name, value, valid, rule in (
             ("bytes_per_token", bytes_per_token, bytes_per_token >= 1, "at least 1"),
             ("miss_rate", miss_rate, 0 <= miss_rate <= 1, "from 0 to 1"),
             ("latency_s", latency_s, latency_s >= 0, "at least 0"),
             ("openrouter_hosts", openrouter_hosts, openrouter_hosts >= 1, "at least 1"),
+            ("min_cache_tokens", min_cache_tokens, (min_cache_tokens or 0) >= 0, "at least 0"),
+            ("lookback", lookback, lookback is None or lookback >= 1, "at least 1"),
+            ("filtered_words", filtered_words, not isinstance(filtered_words, str), "a list of words"),
         ):
             if not valid:
                 raise ConfigError(f"{name}={value!r} must be {rule}.")
@@ -84,6 +86,12 @@ class Simulator:
         self.count_requests: list[Request] = []
         """The requests that only counted tokens."""
         self._switches = Switches(writes_below_hit, long_marker_reads_short_entry, reads_inside_tool_runs)
+        self.counts_tokens = counts_tokens
+        self.filtered_words = filtered_words
+        """A request that holds any of these is rejected, as by a content filter."""
+        rules = {"min_tokens": min_cache_tokens, "lookback": lookback, "merges_tool_runs": merges_tool_runs}
+        rules["prewarm"] = accepts_prewarm
+        self._own_rules: dict[str, Any] = {name: value for name, value in rules.items() if value is not None}
         self._routes = Routes(settings_keep_system, openrouter_hosts)
         self._random = random.Random(seed)
         self._numbers = itertools.count(1)
@@ -117,58 +125,6 @@ class Simulator:
         """Input and output, cached or not."""
         return self._total.tokens
 
-    def http_client(self) -> httpx2.AsyncClient:
-        """A client whose requests come here in process, whatever their host."""
-        import httpx2
-
-        from symloop.simulator.in_process import Transport
-
-        return httpx2.AsyncClient(transport=Transport(self._handle), base_url=_IN_PROCESS_URL, timeout=600)
-
-    def anthropic(self) -> AsyncAnthropic:
-        """The SDK's client for the Claude API, connected in process."""
-        import anthropic
-
-        return anthropic.AsyncAnthropic(api_key=_KEY, **self._connection())
-
-    def openai(self) -> AsyncOpenAI:
-        """The SDK's client for OpenAI, connected in process."""
-        import openai
-
-        return openai.AsyncOpenAI(api_key=_KEY, **self._connection("/v1"))
-
-    def openrouter(self) -> AsyncOpenAI:
-        """OpenAI's client, pointed at OpenRouter's path and connected in process."""
-        return self.openai().with_options(base_url=f"{_IN_PROCESS_URL}/api/v1")
-
-    def bedrock(self) -> AsyncAnthropicBedrock:
-        """The SDK needs botocore to read this client's streams."""
-        import anthropic
-
-        return anthropic.AsyncAnthropicBedrock(aws_region="us-east-1", api_key=_KEY, **self._connection())
-
-    def vertex(self) -> AsyncAnthropicVertex:
-        """The SDK's client for Claude on Vertex, connected in process."""
-        import anthropic
-
-        return anthropic.AsyncAnthropicVertex(region="global", project_id=_KEY, access_token=_KEY, **self._connection())
-
-    def _connection(self, path: str = "") -> dict[str, Any]:
-        return {"base_url": _IN_PROCESS_URL + path, "http_client": self.http_client()}
-
-    def serve(self, port: int = 0) -> AbstractContextManager[str]:
-        """Serve on loopback, from a thread of its own, and give the URL."""
-        from symloop.simulator.loopback import serve
-
-        return serve(self._handle, port)
-
-    @staticmethod
-    def environ(url: str) -> dict[str, str]:
-        """The variables that point the SDKs at a simulator."""
-        paths = {"ANTHROPIC": "", "OPENAI": "/v1", "OPENROUTER": "/api/v1"}
-        urls = {f"{provider}_BASE_URL": url + path for provider, path in paths.items()}
-        return urls | {f"{provider}_API_KEY": _KEY for provider in paths}
-
     async def _handle(self, method: str, path: str, headers: Mapping[str, str], raw: bytes) -> Response:
         if (method, path) == ("GET", "/simulator/bill"):
             totals = {"bill": f"{self.bill:f}", "input_bill": f"{self.input_bill:f}"}
@@ -194,6 +150,7 @@ class Simulator:
 
         if not (request.headers.get("authorization", "").partition(" ")[2] or request.headers.get("x-api-key")):
             raise Rejection("An API key is required. The simulator accepts any.", 401)
+        require(self.counts_tokens or "count" not in route, "The provided model doesn't support counting tokens.")
         if len(request.raw) > MAX_BODY_BYTES:
             raise Rejection("Request exceeds the maximum size", 413)
         try:
@@ -202,6 +159,8 @@ class Simulator:
             request.body = body
             request.model = api.model_id(request, route)
             model = find_model(f"{api.platform}:{request.model}")
+            if self._own_rules:
+                model = replace(model, rules=replace(model.rules, **self._own_rules))
             prompt = Prompt(request, model, self.bytes_per_token, counting="count" in route)
             prompt.stream |= "stream" in route
             api.read(prompt)
@@ -209,6 +168,8 @@ class Simulator:
             raise Rejection(f"{missing.args[0]}: Field required") from None
         except (AttributeError, TypeError, ValueError) as error:
             raise Rejection(f"The request body is not valid: {error}") from None
+        if any(word.encode() in request.raw for word in self.filtered_words):
+            raise Rejection("The prompt was filtered under the content management policy.", code="content_filter")
         request.markers, request.automatic = tuple(prompt.markers), prompt.automatic
         if not prompt.counting and prompt.tokens > (window := model.rules.context_window or prompt.tokens):
             too_long = f"prompt is too long: {prompt.tokens} tokens > {window} maximum"
@@ -226,7 +187,7 @@ class Simulator:
             except Rejection:
                 self._charge(accepted, _NO_CHARGE)
                 raise
-        output = generate(as_reply(item), prompt, api.call_prefix)
+        output = generate(self._with_provider_tools(api, as_reply(item), accepted), prompt, api.call_prefix)
         prompt.request.output_tokens = output.tokens
         self._charge(accepted, _NO_CHARGE if api.is_free(output) else charge_for(prompt, accepted.receipt, output))
         try:
@@ -237,6 +198,17 @@ class Simulator:
                 accepted.cache.publish(accepted.receipt)
         exchange = Exchange(f"{next(self._numbers):024d}", prompt, accepted.receipt, output, accepted.charge)
         return api.respond(exchange, item if isinstance(item, Fault) else None)
+
+    def _with_provider_tools(self, api: Api, reply: Reply, accepted: _Accepted) -> Reply:
+        prompt, request = accepted.prompt, accepted.prompt.request
+        wanted = dict.fromkeys([*reply.finds, *(call.name for call in reply.calls)])
+        found = [name for name in wanted if name in prompt.deferred_tokens]
+        if found:
+            found_tokens = sum(prompt.deferred_tokens[name] for name in found)
+            accepted.receipt = with_second_reading(accepted.receipt, found_tokens)
+            request.input_tokens, request.read_tokens = accepted.receipt.tokens, accepted.receipt.read
+        blocks = list(api.provider_blocks(reply, prompt, found))
+        return replace(reply, blocks=[*blocks, *reply.blocks]) if blocks else reply
 
     def _next_item(self, request: Request) -> Item | Awaitable[Item]:
         if callable(self._script):
@@ -273,5 +245,5 @@ class Simulator:
 
 def _raise_status(item: object) -> None:
     if isinstance(item, Fault) and item.kind == "status":
-        message = f"Simulated error {item.http_status}"
+        message = item.message or f"Simulated error {item.http_status}"
         raise Rejection(message, item.http_status, code=item.error_code, retry_after_s=item.retry_after_s)

@@ -29,12 +29,16 @@ class Counter:
 
     def image(self, data: str | None) -> int:
         """A PNG counts by its pixels; any other image, or one behind a URL, counts a flat figure."""
-        tokens = _UNMEASURED_IMAGE_TOKENS
-        if data and data.startswith("iVBORw0KGg") and len(data) >= 32:
-            width, height = struct.unpack(">II", base64.b64decode(data[:32])[16:])
-            tokens = math.ceil(width * height / _PIXELS_PER_TOKEN)
+        size = png_size(data or "")
+        tokens = math.ceil(size[0] * size[1] / _PIXELS_PER_TOKEN) if size else _UNMEASURED_IMAGE_TOKENS
         return min(tokens, self.rules.image_tokens)
 
     def pdf(self, data: str | None) -> int:
         """A file whose pages are out of sight counts as one page."""
         return _PAGE_TOKENS * max(1, len(_PDF_PAGE.findall(base64.b64decode(data or ""))))
+
+
+def png_size(data: str) -> tuple[int, ...] | None:
+    """The width and height of a PNG in base64; None for anything else."""
+    is_png = data.startswith("iVBORw0KGg") and len(data) >= 32
+    return struct.unpack(">II", base64.b64decode(data[:32])[16:]) if is_png else None

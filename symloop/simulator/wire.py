@@ -24,11 +24,18 @@ class Rejection(Exception):
     """The provider answers with an error, and does no work."""
 
     def __init__(
-        self, message: str, status: int = 400, *, code: str | None = None, retry_after_s: float | None = None
+        self,
+        message: str,
+        status: int = 400,
+        *,
+        code: str | None = None,
+        retry_after_s: float | None = None,
+        details: Json | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
+        self.details = details or {}
         self.retry_after_s = retry_after_s
 
 

@@ -71,5 +71,5 @@ class Anthropic(SdkProvider):
     def assembler(self, progress: Progress) -> Assembler:
         return MessageAssembler(progress)
 
-    def read_reply(self, response: Any, request: WireRequest) -> Reply:
+    def parse_reply(self, response: Any, request: WireRequest) -> Reply:
         return read_message(response, self.model.platform, request.call_ids)

@@ -44,7 +44,7 @@ class OpenAI(_OnOpenAISdk):
     def assembler(self, progress: Progress) -> Assembler:
         return ResponseAssembler(progress)
 
-    def read_reply(self, response: Any, request: WireRequest) -> Reply:
+    def parse_reply(self, response: Any, request: WireRequest) -> Reply:
         return read_response(response, self.platform, request)
 
 
@@ -67,5 +67,5 @@ class OpenAIChat(_OnOpenAISdk):
     def assembler(self, progress: Progress) -> Assembler:
         return CompletionAssembler(progress)
 
-    def read_reply(self, response: Any, request: WireRequest) -> Reply:
+    def parse_reply(self, response: Any, request: WireRequest) -> Reply:
         return read_completion(response, self.platform, request)

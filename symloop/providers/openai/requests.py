@@ -221,7 +221,8 @@ class OpenAIWire(Wire):
         asked = f"service_tier:{options.get('service_tier', 'default')}"
         if asked == "service_tier:auto" and tiers:
             asked = max(tiers, key=tiers.__getitem__)
-        if prices and asked not in (*tiers, "service_tier:default"):
+        is_never_dearer = asked == "service_tier:default" or (asked == "service_tier:flex" and not tiers)
+        if prices and asked not in tiers and not is_never_dearer:
             raise unpriced(asked, self.model)
         # A cheaper tier is only a wish: the reply says which one served it.
         self.surcharges = [*self.surcharges, asked] if tiers.get(asked, 1) > 1 else self.surcharges

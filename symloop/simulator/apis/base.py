@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from symloop.simulator.billing import Charge
 from symloop.simulator.output import Output
 from symloop.simulator.prefix_cache import Receipt
 from symloop.simulator.prompt import Prompt
-from symloop.simulator.script import Fault, Request
+from symloop.simulator.script import Fault, Reply, Request
 from symloop.simulator.wire import Json, Rejection, Response
 
 _GARBAGE = '{"type": <garbled'
@@ -30,8 +30,26 @@ class Exchange:
 
     def usage(self, true_usage: Json) -> Json:
         """The `usage` field as the script wants it reported, to be spread into an object."""
-        usage = true_usage if self.output.reply.usage is ... else self.output.reply.usage
+        reply = self.output.reply
+        usage = _scaled(true_usage, *reply.usage_factors) if reply.usage is ... else reply.usage
         return {} if usage is None else {"usage": usage}
+
+
+def _scaled(usage: Json, input_factor: float, output_factor: float) -> Json:
+    if input_factor == output_factor == 1:
+        return usage
+    scaled = {}
+    for name, value in usage.items():
+        factor = output_factor if name.startswith(("output", "completion")) else input_factor
+        if isinstance(value, dict):
+            value = _scaled(value, factor, factor)
+        scaled[name] = int(value * factor) if name.endswith("_tokens") else value
+    if "total_tokens" in scaled:
+        sides = ("input_tokens", "prompt_tokens", "output_tokens", "completion_tokens")
+        scaled["total_tokens"] = sum(scaled.get(side, 0) for side in sides)
+    if "cost" in scaled:
+        scaled["cost"] *= min(input_factor, output_factor)
+    return scaled
 
 
 class Api(ABC):
@@ -70,6 +88,10 @@ class Api(ABC):
     def size(self, prompt: Prompt) -> Json:
         """The answer to a request that only counts tokens."""
         return {"input_tokens": prompt.tokens}
+
+    def provider_blocks(self, reply: Reply, prompt: Prompt, found: Sequence[str]) -> Iterable[Json]:
+        """The blocks of the provider's own tools that come before this reply, a search that finds `found` included."""
+        return ()
 
     def is_free(self, output: Output) -> bool:
         """Whether the provider waives the charge for this reply."""

@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from symloop.simulator.apis.base import Exchange
-from symloop.simulator.apis.chat_prompt import check_echoes, check_openai_settings, maker_of, read_chat, read_limit
+from symloop.simulator.apis.chat_prompt import (
+    check_echoes,
+    check_mistral,
+    check_openai_settings,
+    maker_of,
+    read_chat,
+    read_limit,
+)
 from symloop.simulator.apis.gpt import GptApi, usage_of
 from symloop.simulator.output import pieces
 from symloop.simulator.prompt import Prompt
-from symloop.simulator.wire import Json
+from symloop.simulator.wire import Json, Rejection
 
 _FINISH_REASONS = {
     "end_turn": "stop",
@@ -33,6 +40,11 @@ class Chat(GptApi):
         read_limit(body, prompt)
         read_chat(body, prompt)
         check_echoes(body["messages"], maker)
+        if maker == "mistral":
+            check_mistral(body["messages"])
+        window, asked = prompt.model.rules.context_window, prompt.tokens + (prompt.output_limit or 0)
+        if maker is None and window and asked > window:  # As vLLM does, whatever the reply would need.
+            raise Rejection(f"This model's maximum context length is {window} tokens. However, you requested {asked}.")
 
     def document(self, exchange: Exchange) -> Json:
         output = exchange.output

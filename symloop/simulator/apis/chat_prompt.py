@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from itertools import pairwise
 
 from symloop.simulator.apis.base import as_parts, check_limit, last_text, require, text_of, words
-from symloop.simulator.apis.gpt import BREAKPOINT, GptReader, refuse_unknown
+from symloop.simulator.apis.gpt import BREAKPOINT, GptReader, check_call_name, refuse_unknown
 from symloop.simulator.output import REASONED
 from symloop.simulator.prompt import CALL_TOKENS, Prompt
 from symloop.simulator.wire import Json, Rejection
@@ -24,6 +25,8 @@ def maker_of(model_id: str) -> str | None:
     """Whose server answers for this model, where that changes the protocol."""
     if re.match(r"gpt-\d|o\d", model_id):
         return "openai"
+    if re.match(r"(mi[sx]|minis|magis|codes|devs|pix)tral-", model_id):
+        return "mistral"
     return next((maker for maker in ("deepseek", "gemini") if re.match(rf"(models/)?{maker}-", model_id)), None)
 
 
@@ -46,8 +49,8 @@ def check_openai_settings(body: Json, model_id: str) -> None:
         raise Rejection(
             f"Function tools with reasoning_effort are not supported for {model_id} in /v1/chat/completions."
         )
-    if effort == "none" and model_id.startswith("gpt-6-astra"):
-        raise Rejection("Unsupported value: 'reasoning_effort' does not support 'none' with this model.")
+    if body.get("tools") and re.match(r"gpt-(6\.[1-9]|6-astra|[7-9])", model_id):
+        raise Rejection(f"Function tools are not supported for {model_id} in /v1/chat/completions. Use /v1/responses.")
 
 
 def read_chat(body: Json, prompt: Prompt) -> None:
@@ -89,6 +92,7 @@ def read_chat(body: Json, prompt: Prompt) -> None:
 def _add_calls(calls: list[Json], prompt: Prompt) -> set[str]:
     for call in calls:
         refuse_unknown(call.keys() & {BREAKPOINT, "cache_control"}, "tool_calls[].")
+        check_call_name(call["function"]["name"], "tool_calls[].function")
         written = call["function"]["name"] + call["function"]["arguments"]
         prompt.add((call["id"], written), CALL_TOKENS + prompt.count.text(written))
     return {call["id"] for call in calls}
@@ -102,8 +106,22 @@ def _check_answered(unanswered: set[str]) -> None:
         )
 
 
+def check_mistral(messages: list[Json]) -> None:
+    """Reject the orders of roles, and the call ids, that Mistral's tokenizer cannot write."""
+    for before, message in pairwise(messages):
+        require((before["role"], message["role"]) != ("tool", "user"), "Unexpected role 'user' after role 'tool'")
+        for call in message.get("tool_calls") or ():
+            rule = f"Tool call id was {call['id']} but must be a-z, A-Z, 0-9, with a length of 9."
+            require(re.fullmatch(r"[a-zA-Z0-9]{9}", call["id"]), rule)
+
+
 def check_echoes(messages: list[Json], maker: str | None) -> None:
-    """Some servers want their reasoning back for as long as the tool loop lasts."""
+    """Some servers want their reasoning back for as long as the tool loop lasts. DeepSeek wants it on every turn."""
+    if maker == "deepseek" and any(
+        message.get("tool_calls") and "reasoning_content" in message for message in messages
+    ):
+        is_echoed = all("reasoning_content" in message for message in messages if message["role"] == "assistant")
+        require(is_echoed, "The `reasoning_content` in the thinking mode must be passed back to the API.")
     for message in reversed(messages):
         if message["role"] == "user":
             return

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 from symloop.models import ttl_seconds
 from symloop.simulator.apis.base import as_parts, refuse_extra, require, words
 from symloop.simulator.apis.claude_traits import Traits
+from symloop.simulator.apis.schemas import check_for_claude
 from symloop.simulator.prompt import Prompt
 from symloop.simulator.wire import Json, Rejection
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+_MAX_STRICT_TOOLS = 20
 _MESSAGE_FIELDS = words("role content clear_at output_config")
 _TOOL_FIELDS = words(
     "name description input_schema type cache_control allowed_callers defer_loading eager_input_streaming "
@@ -27,7 +29,14 @@ _BLOCK_FIELDS = {
     "thinking": words("type thinking signature"),
     "redacted_thinking": words("type data"),
 }
-_ONLY_FROM = {"tool_use": "assistant", "thinking": "assistant", "tool_result": "user", "document": "user"}
+_ONLY_FROM = {
+    "tool_use": "assistant",
+    "thinking": "assistant",
+    "tool_result": "user",
+    "document": "user",
+    "tool_addition": "system",
+    "tool_removal": "system",
+}
 
 
 class MergedMessage(NamedTuple):
@@ -50,6 +59,7 @@ def check_settings(body: Json, prompt: Prompt, traits: Traits) -> None:
     if (mode == "enabled" and traits.refuses_thinking_budget) or (mode == "disabled" and traits.refuses_thinking_off):
         raise Rejection(f'"thinking.type.{mode}" is not supported for this model.')
     if prompt.prewarm:
+        require(prompt.model.rules.prewarm, "max_tokens: Input should be greater than or equal to 1")
         conflicts = {
             "stream": prompt.stream,
             'thinking.type "enabled"': mode == "enabled",
@@ -69,11 +79,16 @@ def check_tools(tools: list[Json]) -> None:
         if tool.get("type") in (None, "custom"):
             refuse_extra(tool, _TOOL_FIELDS, f"tools.{number}.custom.")
             require(_NAME.fullmatch(tool["name"]), f"tools.{number}.custom.name: String should match {_NAME.pattern}")
-            require(tool["input_schema"]["type"] == "object", f"tools.{number}.custom.input_schema.type: not 'object'")
+            path = f"tools.{number}.custom.input_schema"
+            check_for_claude(tool["input_schema"], path, strict=bool(tool.get("strict")))
         if tool.get("defer_loading") and tool.get("cache_control"):
             raise Rejection(f"Tool '{tool['name']}' cannot have both defer_loading=true and cache_control set.")
     names = [tool["name"] for tool in tools if "name" in tool]
     require(len(set(names)) == len(names), "tools: Tool names must be unique.")
+    is_all_deferred = tools and all(tool.get("defer_loading") for tool in tools)
+    require(not is_all_deferred, "At least one tool must have defer_loading=false. All tools cannot be deferred.")
+    strict = sum(bool(tool.get("strict")) for tool in tools)
+    require(strict <= _MAX_STRICT_TOOLS, f"Too many strict tools ({strict}). The maximum is {_MAX_STRICT_TOOLS}.")
 
 
 def check_blocks(blocks: list[Json], role: str, path: str) -> None:
@@ -93,15 +108,18 @@ def _problem(block: Json, role: str) -> str | None:
     if kind == "text":
         if not block["text"] and block.get("cache_control"):
             return ".text: cache_control cannot be set for empty text blocks"
-        if not block["text"] or (role == "user" and block["text"].isspace()):
+        if not block["text"].strip():
             return ": text content blocks must be non-empty, and contain non-whitespace text"
         if role == "user" and block.get("citations"):
             return ".text.citations: citations are not permitted on user text"
     elif kind == "tool_use":
         if not isinstance(block["input"], dict):
             return ".tool_use.input: Input should be a valid dictionary"
-        if not _NAME.fullmatch(block["id"]):
-            return f".tool_use.id: String should match {_NAME.pattern}"
+        for field in ("id", "name"):
+            if not _NAME.fullmatch(block[field]):
+                return f".tool_use.{field}: String should match {_NAME.pattern}"
+    elif kind == "tool_result" and block.get("is_error") and not block.get("content"):
+        return ".tool_result: content cannot be empty if `is_error` is true"
     elif kind == "tool_result" and not isinstance(block.get("content", ""), str):
         for part in block["content"]:
             if part.get("cache_control"):

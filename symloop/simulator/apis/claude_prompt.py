@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Set
 
 from symloop.simulator.apis import claude_checks as checks
-from symloop.simulator.apis.base import as_parts, text_of, without
+from symloop.simulator.apis.base import as_parts, require, text_of, without
+from symloop.simulator.apis.claude_images import check_images
+from symloop.simulator.apis.claude_server_tools import open_calls
 from symloop.simulator.apis.claude_thinking import THINKING, ThinkingSignatures
 from symloop.simulator.apis.claude_traits import traits_of
 from symloop.simulator.prompt import CALL_TOKENS, Prompt
-from symloop.simulator.wire import Json, compact
+from symloop.simulator.wire import Json, Rejection, compact
 
 _WEB_TOOLS = ("web_search", "web_fetch")
 
@@ -20,6 +22,7 @@ class ClaudeReader:
     def __init__(self, body: Json, prompt: Prompt) -> None:
         self._body = body
         self._prompt = prompt
+        self._declared = {tool.get("name") for tool in body.get("tools") or ()}
         self._has_images = False
         self._has_citations = False
 
@@ -31,6 +34,8 @@ class ClaudeReader:
         checks.check_blocks(system, "system", "system")
         turns = checks.merged_messages(body["messages"])
         checks.check_order(turns, traits, paused_texts)
+        check_images(body["messages"], prompt.model.rules.context_window)
+        prompt.open_provider_calls = open_calls(turns)
         signatures = ThinkingSignatures(body, turns, traits)
         unseen, prompt.sign = signatures.unseen(), signatures.sign
 
@@ -71,6 +76,7 @@ class ClaudeReader:
                 web_tools.append(definition)
                 self._prompt.skip()
             elif tool.get("defer_loading"):
+                self._prompt.deferred_tokens[tool["name"]] = self._prompt.count.text(compact(definition))
                 self._prompt.skip()
             else:
                 self._prompt.add_text(compact(definition))
@@ -107,6 +113,12 @@ class ClaudeReader:
         if kind == "thinking":
             return (kind, block["thinking"]), count.text(block["thinking"])
         encoded = compact(without(block, "cache_control"))
+        if kind == "tool_search_tool_result":
+            return encoded, count.text(encoded) + sum(map(self._load, block["content"].get("tool_references", ())))
+        if kind == "tool_reference":
+            return encoded, count.text(encoded) + self._load(block)
+        if kind in ("tool_addition", "tool_removal"):
+            self._change_tools(block)
         if kind == "image":
             self._has_images = True
             return encoded, count.image(block["source"].get("data"))
@@ -118,3 +130,23 @@ class ClaudeReader:
             if source["type"] != "content":
                 return encoded, count.pdf(source.get("data"))
         return encoded, count.text(encoded)
+
+    def _load(self, reference: Json) -> int:
+        """The tokens of the definition that the provider puts in place of a reference to a deferred tool."""
+        if (name := reference["tool_name"]) not in self._declared:
+            raise Rejection(f"Tool reference '{name}' not found in available tools", code="tool_reference_unresolved")
+        return self._prompt.deferred_tokens.pop(name, 0)
+
+    def _change_tools(self, block: Json) -> None:
+        request, tool = self._prompt.request, block["tool"]
+        betas = f"{request.headers.get('anthropic-beta')} {self._body.get('anthropic_beta')}"
+        beta = "inline-tools" if "definition" in tool else "mid-conversation-tool-changes"
+        require(beta in betas, f"`{block['type']}` blocks need the beta {beta}.")
+        if "definition" in tool:
+            checks.check_tools([tool["definition"]])
+            self._declared.add(tool["definition"]["name"])
+        name = tool.get("definition", tool)["name"]
+        require(name in self._declared, f"`{block['type']}` names a tool that was never declared: {name}")
+        request.tools = [other for other in request.tools if other != name] + [name] * (
+            block["type"] == "tool_addition"
+        )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Set
 
 from symloop.simulator.apis.base import Api, Exchange, require, without
+from symloop.simulator.apis.schemas import check_for_openai
 from symloop.simulator.prompt import Prompt
 from symloop.simulator.wire import Json, Rejection, compact
 
@@ -39,10 +41,18 @@ class GptReader:
         if body.get("service_tier"):
             prompt.surcharges.append(f"service_tier:{body['service_tier']}")
         prompt.depend_on((body.get("prompt_cache_key"), body.get("parallel_tool_calls") is False, effort))
+        if effort == "none" and re.match(r"gpt-(6\.[1-9]-sol|6(\.\d)?-astra)", prompt.model.id):
+            raise Rejection("Unsupported value: the reasoning effort does not support 'none' with this model.")
+        is_openai = re.match(r"(openai/)?(gpt-|o)\d", prompt.model.id)
         for tool in body.get("tools") or ():
-            refuse_unknown(tool.keys() & {BREAKPOINT, "cache_control"}, "tools[].")
+            refuse_unknown(tool.keys() & {BREAKPOINT, "cache_control", "input_examples"}, "tools[].")
             prompt.request.tools.append(tool.get("function", tool).get("name") or tool["type"])
+            if tool["type"] == "function" and is_openai:
+                check_for_openai(tool.get("function", tool))
             if tool.get("defer_loading"):
+                has_search = any(other["type"] == "tool_search" for other in body["tools"])
+                require(has_search, "Invalid value for 'tools[].defer_loading': deferred tools need tool_search.")
+                prompt.deferred_tokens[prompt.request.tools[-1]] = prompt.count.text(compact(tool))
                 prompt.skip()
             else:
                 prompt.add_text(compact(tool))
@@ -107,6 +117,12 @@ class GptReader:
         return encoded, count.text(encoded)
 
 
+def check_call_name(name: str, path: str) -> None:
+    """Reject a call in the history whose tool has a name that no tool can have."""
+    pattern = "^[a-zA-Z0-9_-]+$"
+    require(re.fullmatch(pattern, name), f"Invalid '{path}.name': string does not match pattern '{pattern}'.")
+
+
 def inline_data(url: str) -> str:
     """The base64 inside a `data:` URL; empty for any other URL."""
     return url.partition(";base64,")[2]
@@ -125,9 +141,9 @@ def usage_of(exchange: Exchange, input_name: str, output_name: str) -> Json:
     if prompt.model.rules.slots:
         details["cache_write_tokens"] = sum(receipt.written.values())
     return {
-        input_name: prompt.tokens,
+        input_name: receipt.tokens,
         f"{input_name}_details": details,
         output_name: output.tokens,
         f"{output_name}_details": {"reasoning_tokens": output.thinking_tokens},
-        "total_tokens": prompt.tokens + output.tokens,
+        "total_tokens": receipt.tokens + output.tokens,
     }

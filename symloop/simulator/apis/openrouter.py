@@ -35,11 +35,14 @@ class OpenRouter(Chat):
     def read(self, prompt: Prompt) -> None:
         body = prompt.request.body
         require(len(_session(prompt) or "") <= 256, "session_id: at most 256 characters")
-        if not _is_claude(prompt):
+        if not _caches_like_claude(prompt):
             read_limit(body, prompt)
             read_chat(_for_others(body, prompt), prompt)
             return
         read_limit(body, prompt, least=0 if prompt.model.rules.prewarm else 1)
+        require(
+            prompt.model.rules.automatic or "cache_control" not in body, "cache_control: not supported by this host"
+        )
         prompt.prewarm = prompt.output_limit == 0
         prompt.depend_on((body.get("reasoning"), body.get("reasoning_effort")))
         ClaudeReader(_for_claude(body), prompt).read(frozenset(), self._settings_keep_system)
@@ -90,6 +93,11 @@ class OpenRouter(Chat):
 
 def _is_claude(prompt: Prompt) -> bool:
     return "claude" in prompt.model.id
+
+
+def _caches_like_claude(prompt: Prompt) -> bool:
+    """Alibaba's models take Claude's markers too."""
+    return _is_claude(prompt) or (prompt.model.id.startswith("qwen/") and bool(prompt.model.rules.slots))
 
 
 def _session(prompt: Prompt) -> str | None:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from symloop.simulator.apis.base import Exchange
 from symloop.simulator.apis.gpt import GptApi, usage_of
 from symloop.simulator.apis.responses_prompt import ResponsesReader, encrypt
+from symloop.simulator.apis.responses_store import StoredResponses
+from symloop.simulator.apis.responses_tools import call_item, hosted_items
+from symloop.simulator.billing import web_searches
 from symloop.simulator.output import pieces
 from symloop.simulator.prompt import Prompt
+from symloop.simulator.script import Reply
 from symloop.simulator.wire import Json
 
 _COMPLETE = ("end_turn", "tool_use", "stop_sequence", "completed")
@@ -24,8 +28,13 @@ class Responses(GptApi):
 
     platform = "openai"
 
+    def __init__(self) -> None:
+        self._stored = StoredResponses()
+
     def read(self, prompt: Prompt) -> None:
-        ResponsesReader(prompt).read()
+        reader = ResponsesReader(prompt)
+        prompt.whole_input = self._stored.whole_input(prompt.request.body)
+        reader.read(prompt.whole_input)
 
     def size(self, prompt: Prompt) -> Json:
         return {"object": "response.input_tokens", **super().size(prompt)}
@@ -38,6 +47,9 @@ class Responses(GptApi):
         if ttls := exchange.prompt.model.rules.ttls:
             by_ttl = {f"ttl_{ttl}_tokens": exchange.receipt.written.get(ttl, 0) for ttl in ttls}
             usage["input_tokens_details"]["cache_write_tokens_details"] = by_ttl
+        items = _items(exchange, complete)
+        if body.get("store") is not False:
+            self._stored.keep(f"resp_{exchange.id}", exchange.prompt.whole_input, items)
         return {
             "id": f"resp_{exchange.id}",
             "object": "response",
@@ -46,14 +58,18 @@ class Responses(GptApi):
             "error": None,
             "incomplete_details": None if complete else {"reason": _REASONS.get(stop, stop)},
             "model": exchange.prompt.model.id,
-            "output": _items(exchange, complete),
+            "output": items,
             "parallel_tool_calls": body.get("parallel_tool_calls", True),
             "service_tier": "default" if body.get("service_tier") in (None, "auto") else body["service_tier"],
             "store": body.get("store", True),
             "tool_choice": body.get("tool_choice", "auto"),
             "tools": body.get("tools", []),
             "usage": exchange.usage(usage).get("usage"),
+            **_tool_usage(exchange),
         }
+
+    def provider_blocks(self, reply: Reply, prompt: Prompt, found: Sequence[str]) -> Iterable[Json]:
+        return hosted_items(reply, prompt, found)
 
     def events(self, exchange: Exchange) -> tuple[list[Json | str], list[Json | str]]:
         response = self.document(exchange)
@@ -72,6 +88,15 @@ class Responses(GptApi):
         return {**error, "type": "error", "error": error, "sequence_number": 0}
 
 
+def _tool_usage(exchange: Exchange) -> Json:
+    if not exchange.output.reply.reports_tool_usage:
+        return {}
+    drawn = 1000 * exchange.output.reply.hosted.count("image")
+    details = {"input_tokens_details": {"image_tokens": 0, "text_tokens": 0}}
+    image = {"input_tokens": 0, **details, "output_tokens": drawn, "total_tokens": drawn}
+    return {"tool_usage": {"image_gen": image, "web_search": {"num_requests": web_searches(exchange.output)}}}
+
+
 def _items(exchange: Exchange, complete: bool) -> list[Json]:
     output, items = exchange.output, [*exchange.output.reply.blocks]
     if output.thinking is not None:
@@ -87,8 +112,8 @@ def _items(exchange: Exchange, complete: bool) -> list[Json]:
             {"id": f"msg_{output.id}", "type": "message", "role": "assistant", "content": content, "phase": phase}
         )
     for number, call in enumerate(output.calls):
-        made = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
-        said.append({"id": f"fc_{output.id}-{number}", "type": "function_call", **made})
+        item = call_item(call, exchange.prompt.request.body.get("tools") or ())
+        said.append({"id": f"fc_{output.id}-{number}", **item})
     for item in said:
         item["status"] = "completed" if complete or item is not said[-1] else "incomplete"
     return items + said

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import base64
+import re
 
 from symloop.simulator.apis.base import as_parts, check_limit, last_text, require, text_of, words
-from symloop.simulator.apis.gpt import BREAKPOINT, GptReader, refuse_unknown
+from symloop.simulator.apis.gpt import BREAKPOINT, GptReader, check_call_name, refuse_unknown
+from symloop.simulator.apis.responses_tools import CLIENT_CALL_BY_TOOL
 from symloop.simulator.output import REASONED
 from symloop.simulator.prompt import CALL_TOKENS, Prompt
 from symloop.simulator.wire import Json, Rejection, compact, fingerprint
@@ -35,9 +37,8 @@ class ResponsesReader:
 
     def __init__(self, prompt: Prompt) -> None:
         body = prompt.request.body
-        refuse_unknown(body.keys() - (_COUNTING_FIELDS if prompt.counting else FIELDS))
-        for name in ("previous_response_id", "conversation"):
-            require(not body.get(name), f"{name}: the simulator stores nothing, so send the whole input.")
+        refuse_unknown(body.keys() - (_COUNTING_FIELDS if prompt.counting else FIELDS | {"client_metadata"}))
+        require(not body.get("conversation"), "conversation: not simulated. Use previous_response_id, or send it all.")
         if body.get("max_output_tokens") is not None:
             check_limit(prompt, "max_output_tokens", body["max_output_tokens"], _LEAST_OUTPUT_TOKENS)
         for tool in body.get("tools") or ():
@@ -45,12 +46,13 @@ class ResponsesReader:
         self._prompt = prompt
         self._reasoning = body.get("reasoning") or {}
         self._content = GptReader(body, prompt, effort=self._reasoning.get("effort"), text=body.get("text") or {})
-        self._unanswered: set[str] = set()
+        self._unanswered: dict[str, str] = {}
+        """The type of each call that has no output yet, by its id."""
         self._reasoning_ids: set[str] = set()
 
-    def read(self) -> None:
+    def read(self, items: list[Json]) -> None:
+        """Add the request's instructions and these input items."""
         prompt, body = self._prompt, self._prompt.request.body
-        items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
         require(items, "Invalid 'input': it must not be empty.")
         if body.get("instructions"):
             prompt.add_text(body["instructions"])
@@ -74,20 +76,62 @@ class ResponsesReader:
             self._add_message(role, item["content"])
         elif kind == "function_call":
             prompt.turn(role)
+            check_call_name(item["name"], "input[]")
             call = item["name"] + item["arguments"]
             prompt.add((item["call_id"], call), CALL_TOKENS + prompt.count.text(call))
-            self._unanswered.add(item["call_id"])
+            self._unanswered[item["call_id"]] = kind
         elif kind == "function_call_output":
             role, call_id, parts = "tool", item["call_id"], _parts(item["output"], "tool")
-            require(call_id in self._unanswered, f"No tool call found for function call output with call_id {call_id}.")
-            self._unanswered.remove(call_id)
+            self._answer(call_id, kind)
             prompt.turn(role)
             prompt.request.results.append(text_of(parts))
             self._content.add_parts(parts, owner=call_id, framing_tokens=CALL_TOKENS)
+        elif kind.removesuffix("_output") in CLIENT_CALL_BY_TOOL.values():
+            role = self._add_builtin(item)
+        elif kind in ("configuration_update", "additional_tools"):
+            role = "developer"
+            self._update_tools(item)
+            prompt.turn(role)
+            prompt.add_text(compact(item))
         else:
+            for tool in item["tools"] if kind == "tool_search_output" else ():
+                prompt.deferred_tokens.pop(tool.get("name"), None)
             prompt.turn(role)
             prompt.add_text(compact(item))
         self._content.end(role)
+
+    def _answer(self, call_id: str, output_type: str) -> None:
+        is_awaited = f"{self._unanswered.pop(call_id, None)}_output" == output_type
+        require(is_awaited, f"No tool call found for function call output with call_id {call_id}.")
+
+    def _add_builtin(self, item: Json) -> str:
+        """Add a call of a built-in tool that the client runs, or its output, and return the role that it has."""
+        prompt, kind = self._prompt, item["type"]
+        if not kind.endswith("_output"):
+            self._unanswered[item["call_id"]] = kind
+            prompt.turn("assistant")
+            prompt.add_text(compact(item))
+            return "assistant"
+        self._answer(item["id" if kind == "local_shell_call_output" else "call_id"], kind)
+        prompt.turn("tool")
+        if kind == "computer_call_output":
+            prompt.request.results.append("")
+            self._content.add_parts([{**item["output"], "type": "input_image"}], owner=item["call_id"])
+        else:
+            output = item.get("output", "")
+            prompt.request.results.append(output if isinstance(output, str) else compact(output))
+            prompt.add_text(compact(item))
+        return "tool"
+
+    def _update_tools(self, item: Json) -> None:
+        request, update = self._prompt.request, item.get("tools") or {}
+        if item["type"] == "additional_tools":
+            update = {"add": update}
+        else:
+            require(re.match(r"gpt-[6-9]", request.model), "'configuration_update' is not supported with this model.")
+        added, removed = ([tool.get("name") for tool in update.get(side, ())] for side in ("add", "remove"))
+        require(not set(added) & set(removed), "Invalid 'tools': 'add' and 'remove' must name different tools.")
+        request.tools = [name for name in request.tools if name not in added + removed] + added
 
     def _add_message(self, role: str, content: object) -> None:
         require(role in ("user", "assistant", "system", "developer"), f"Invalid value for 'role': {role!r}.")
