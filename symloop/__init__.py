@@ -16,6 +16,7 @@ from symloop.errors import (
     UsageError,
 )
 from symloop.messages import Media
+from symloop.metering import finish_abandoned_calls
 from symloop.models import Prices, register_model
 from symloop.preferences import Preferences
 from symloop.results import Outcome, Result
@@ -47,6 +48,7 @@ __all__ = [
     "ToolError",
     "Usage",
     "UsageError",
+    "finish_abandoned_calls",
     "register_model",
     "register_strategy",
     "tool",

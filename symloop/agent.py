@@ -11,6 +11,7 @@ from typing import Any, Generic, Self, Unpack, cast, get_args, get_origin, overl
 
 from typing_extensions import TypeForm, TypeVar
 
+from symloop.budget import Budget
 from symloop.config import AgentKeywords, Budgets, Settings, UserPrompt, check_attributes, check_keywords, snapshot
 from symloop.conversation import Sessions, find_session, kept_open
 from symloop.errors import ConfigError, ToolError
@@ -51,6 +52,11 @@ class Agent(Settings, Generic[Deps, Output]):
         vars(self).update(settings)
         if output_type is not None:
             self.output_type = output_type
+        # Now, and not at the first run, so that every process gives a budget that agents share to the same one.
+        declared = inspect.getattr_static(self, "budget")  # A subclass's property may not work yet.
+        for budget in declared if isinstance(declared, list | tuple) else [declared]:
+            if isinstance(budget, Budget):
+                budget.belong_to(self.name or type(self).__name__)
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

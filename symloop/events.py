@@ -9,7 +9,7 @@ from typing import Literal
 from symloop.budget import Balance
 from symloop.cache import Markers, Miss
 from symloop.messages import Purpose, Stop, ToolCall, ToolResult
-from symloop.money import Amount
+from symloop.money import NOTHING, Amount
 from symloop.results import Result
 from symloop.usage import Usage
 
@@ -75,6 +75,8 @@ class CallFinished(Event):
     charged: Amount
     duration_s: float
     balances: tuple[Balance, ...]
+    unconfirmed: Amount = NOTHING
+    """Charged as uncertain on top of `charged`, for what the reported usage does not account for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from symloop import events
 Level = Literal["debug", "info", "warning"]
 
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
+_WARNINGS = (events.HoldExceeded, events.HistoryEdited)
 _standard = logging.getLogger("symloop")
 
 
@@ -28,7 +29,7 @@ def log(level: Level, event: str, **fields: Any) -> None:
 
 def is_logged(kind: object) -> bool:
     """Whether an event of this class could reach a log."""
-    return _standard.isEnabledFor(logging.INFO) or _application_uses_structlog() or kind is events.HoldExceeded
+    return _standard.isEnabledFor(logging.INFO) or _application_uses_structlog() or kind in _WARNINGS
 
 
 def log_event(event: events.Event) -> None:
@@ -62,6 +63,9 @@ def _describe(event: events.Event) -> tuple[Level, str, dict[str, Any]] | None:
             return "info", "cache_notice", {"code": event.code}
         case events.CacheMissed():
             return "info", "cache_missed", {"cause": event.miss.cause.value, "tokens": event.miss.tokens}
+        case events.HistoryEdited():
+            level: Level = "info" if event.reason == "trim" else "warning"
+            return level, "history_edited", {"reason": event.reason, "messages": len(event.messages)}
         case events.BudgetWarning():
             return "info", "budget_warning", {"used": round(event.balance.used, 3)}
         case events.HoldExceeded():

@@ -148,7 +148,7 @@ def _response(event: events.CallFinished) -> Attributes:
     attributes = {"gen_ai.response.finish_reasons": [event.stop.value]}
     if event.usage is None:
         return attributes | _costs(Decimal(0), event.charged.usd)
-    return attributes | _counts(event.usage) | _costs(event.charged.usd, None)
+    return attributes | _counts(event.usage) | _costs(event.charged.usd, event.unconfirmed.usd)
 
 
 def _counts(usage: Usage) -> Attributes:
@@ -156,7 +156,9 @@ def _counts(usage: Usage) -> Attributes:
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+        # OpenTelemetry's own package has the first of these names, and Anthropic's SDK the second.
         "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
     }
 
 

@@ -17,10 +17,13 @@ from typing import NamedTuple
 from symloop.budget.bound import block_sizes
 from symloop.cache import Markers, Outline
 from symloop.messages import Message, Thinking, json_bytes
+from symloop.metering import least_tokens
 from symloop.providers.wire import Piece, Wire
 from symloop.session import Step, VisibleMessages
 
 _NOTHING_HASHED = hashlib.sha256()
+# The model's own turns are not among these, since providers leave earlier reasoning out of the prompt.
+_ALWAYS_COUNTED = ("tool", "instructions", "user", "tool_result")
 
 
 class Totals(NamedTuple):
@@ -33,6 +36,7 @@ class Totals(NamedTuple):
     digest: bytes = b""
     guess_tokens: int = 0
     bound_tokens: int = 0
+    least_tokens: int = 0
     documents: int = 0
 
 
@@ -151,6 +155,7 @@ class EncodedRequest:
     def _add(self, before: Totals, pieces: Iterable[Piece], message: Message | None = None) -> Totals:
         last_sent, digest, documents = before.last_sent, before.digest, before.documents
         guess_tokens, bound_tokens = before.guess_tokens, before.bound_tokens
+        least = before.least_tokens
         for piece in pieces:
             data = piece.lead + piece.data
             digest = hashlib.sha256(digest + data).digest()[:16]
@@ -166,6 +171,8 @@ class EncodedRequest:
             last_sent, guess_tokens, bound_tokens = message, guess_tokens + guess, bound_tokens + bound
             if piece.media:
                 documents += sum(not item.is_image for item in piece.media)
+            elif piece.kind in _ALWAYS_COUNTED and not piece.is_deferred:
+                least += least_tokens(piece.data)
         return Totals(
             message=message,
             last_sent=last_sent,
@@ -173,6 +180,7 @@ class EncodedRequest:
             digest=digest,
             guess_tokens=guess_tokens,
             bound_tokens=bound_tokens,
+            least_tokens=least,
             documents=documents,
         )
 

@@ -117,10 +117,13 @@ class SessionBody:
 def prompt_size(encoded: EncodedRequest, last_step: Step | None) -> PromptSize:
     """What the provider has reported of this request, and a bound on the rest."""
     end = encoded.totals[-1]
-    if reported := encoded.reported_start(last_step):
-        tokens, start = reported
-        return PromptSize(tokens, end.bound_tokens - start.bound_tokens, end.documents > start.documents)
-    return PromptSize(0, end.bound_tokens, bool(end.documents))
+    tokens, start = encoded.reported_start(last_step) or (0, Totals())
+    return PromptSize(
+        reported=tokens,
+        bound=end.bound_tokens - start.bound_tokens,
+        has_document=end.documents > start.documents,
+        least=end.least_tokens,
+    )
 
 
 def output_limit(

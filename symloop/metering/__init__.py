@@ -4,11 +4,13 @@ Start with `call.py`. Nothing here knows of agents, runs or sessions. A caller b
 the budgets that apply, and whatever it wants saved with the settlement.
 """
 
+from symloop.metering.abandoned import finish_abandoned_calls
 from symloop.metering.call import PaidCall, Receipt
 from symloop.metering.corrections import load_corrections
 from symloop.metering.keep_alive import KeepAlive
 from symloop.metering.learning import StoredLearning
-from symloop.metering.payer import Outbox, Payer, UsageObserver
+from symloop.metering.payer import Labels, Outbox, Payer, UsageObserver
+from symloop.metering.plausibility import least_tokens
 from symloop.metering.quote import Quote
 from symloop.metering.request import FollowUp, MarkedBody, MeteredRequest, PromptSize, Terms
 from symloop.metering.retries import with_retries
@@ -17,6 +19,7 @@ from symloop.metering.settlement import settlement_for
 __all__ = [
     "FollowUp",
     "KeepAlive",
+    "Labels",
     "MarkedBody",
     "MeteredRequest",
     "Outbox",
@@ -28,6 +31,8 @@ __all__ = [
     "StoredLearning",
     "Terms",
     "UsageObserver",
+    "finish_abandoned_calls",
+    "least_tokens",
     "load_corrections",
     "settlement_for",
     "with_retries",

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeVar
 
-from symloop.budget import Balance, Budget, Pot, Scope, Settlement
+from symloop.budget import Balance, Budget, Exhausted, Pot, Scope, Settlement
 from symloop.clock import SYSTEM_CLOCK, Clock
 from symloop.money import NOTHING, Amount
 from symloop.reporting import Reporter
@@ -18,7 +19,17 @@ T = TypeVar("T")
 UsageObserver = Callable[[str, str, Usage], object]
 """Is given the provider, the model and the usage of each call, before the call is settled."""
 
-_NO_USAGE = Usage()
+
+class Labels(NamedTuple):
+    """Whom calls are for. The ledger records this with each of them, so that spending can be reported by it."""
+
+    agent: str = ""
+    user: str | None = None
+    session: str | None = None
+    tags: Mapping[str, str] = {}
+
+
+_NO_LABELS, _NO_USAGE = Labels(), Usage()
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -29,6 +40,7 @@ class Payer:
     reporter: Reporter
     budgets: Sequence[tuple[Budget, Scope]] = ()
     """Each budget, with the run, session and user that choose its pot."""
+    labels: Labels = _NO_LABELS
     counters: tuple[Pot, ...] = ()
     """Pots with no limit, which only total in the ledger what these calls are charged."""
     clock: Clock = SYSTEM_CLOCK
@@ -41,6 +53,9 @@ class Payer:
     uncertain: Amount = NOTHING
     balances: tuple[Balance, ...] = ()
     """The pots as the last settlement left them."""
+    refusal: Exhausted | None = None
+    """Why the latest call that asked for a hold did not get one."""
+    _counting: threading.Lock = field(default_factory=threading.Lock)
 
     def pots(self) -> tuple[Pot, ...]:
         """The pots that a call made now is charged to."""
@@ -56,12 +71,11 @@ class Payer:
 
     def count(self, settlement: Settlement) -> None:
         """Add a settlement to these totals, and to every ancestor's."""
-        if settlement.usage:
-            self.usage += settlement.usage
-        if settlement.kind == "uncertain":
-            self.uncertain = self.uncertain.plus(settlement.amount)
-        else:
-            self.spent = self.spent.plus(settlement.amount)
+        is_uncertain = settlement.kind == "uncertain"
+        with self._counting:  # A sub-agent may run on another thread.
+            self.usage = self.usage + settlement.usage if settlement.usage else self.usage
+            self.spent = self.spent if is_uncertain else self.spent.plus(settlement.amount)
+            self.uncertain = self.uncertain.plus(settlement.amount if is_uncertain else settlement.unconfirmed)
         if self.parent:
             self.parent.count(settlement)
 
@@ -79,3 +93,6 @@ class NothingToSave:
     async def save_with(self, write: Callable[[Append | None], Awaitable[T]]) -> T:
         """Call `write` with no records."""
         return await write(None)
+
+
+NOTHING_TO_SAVE = NothingToSave()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,6 +15,9 @@ from symloop.models import Model
 from symloop.money import Amount
 from symloop.providers.base import Account, Progress
 
+READS_ON_S = 300.0
+"""Long enough for the default output limit at the usual speed of a large model."""
+
 
 class PromptSize(NamedTuple):
     """The most tokens that a prompt can count, in two parts that add up."""
@@ -25,6 +28,8 @@ class PromptSize(NamedTuple):
     """An upper bound on the rest."""
     has_document: bool = False
     """Whether the rest has a PDF, whose bound is so loose that it is always worth asking the provider to count."""
+    least: int = 1
+    """The fewest tokens that the whole prompt can count, from `least_tokens`. A report of far fewer is not believed."""
 
 
 class MarkedBody(Protocol):
@@ -87,6 +92,8 @@ class FollowUp(NamedTuple):
     max_output_tokens: int
     last_charge: Amount | None = None
     """What the request before this one was charged, where this one extends it and so should cost about as much."""
+    thinking_tokens: int = 0
+    """How much the model is expected to think before it answers."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -102,3 +109,12 @@ class Terms:
     follow_up: FollowUp | None = None
     reports_text: bool = True
     """Whether a streamed reply's text goes out as events."""
+    on_arguments: Callable[[int, str, str], None] | None = None
+    """Is given each piece of a streamed tool call's arguments, after the call's number in the reply and its name."""
+    reads_on_s: float = READS_ON_S
+    """For how long the reply is still read after its caller was cancelled. With 0, the request is cancelled at once."""
+    is_queued: bool = False
+    """Whether the request waits in a provider's queue, as in a batch, and so may outlive this process.
+
+    If sending it is interrupted, the hold then stays open, and it is the body that must end it or hand it on.
+    """

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 from symloop.errors import SessionError
@@ -16,13 +18,17 @@ class StreamReader:
     def __init__(self) -> None:
         self.task = asyncio.current_task()
         """The task that last asked for an event."""
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._events: asyncio.Queue[Event | None] = asyncio.Queue()
         self._has_read_all = asyncio.Event()
         self._is_released = self._has_left = False
 
     def receive(self, event: Event | None) -> None:
         """Queue an event. None ends the stream."""
+        if threading.get_ident() != self._thread:  # A sub-agent's event.
+            with suppress(RuntimeError):  # The reader's event loop has closed.
+                self._loop.call_soon_threadsafe(self.receive, event)
+            return
         if not self._is_released:
             self._has_read_all.clear()
         self._events.put_nowait(event)

@@ -8,7 +8,7 @@ from symloop.budget import Budget, Scope
 from symloop.cache import CachePolicy
 from symloop.config import budgets_in
 from symloop.conversation import Conversation, Journal, ModelList, Toolbox
-from symloop.metering import Payer, StoredLearning, UsageObserver, load_corrections
+from symloop.metering import Labels, Payer, StoredLearning, UsageObserver, load_corrections
 from symloop.preferences import PolicyLevels
 from symloop.reporting import Reporter, StreamReader
 from symloop.runtime.budgets import RunBudgets
@@ -51,8 +51,9 @@ async def new_run(
         session=parent.budgets.delegated_session if parent else journal.uid,
         user=session.user,
         durable=store.durable,
+        agent=settings.name if own_store else None,
     )
-    budgets = RunBudgets([*agent.budgets, *given_budgets], scope, parent.budgets if parent else None)
+    budgets = RunBudgets(scope, declared=agent.budgets, given=given_budgets, parent=parent.budgets if parent else None)
     budgets.check(store, is_own_store=own_store is not None, now=settings.clock.now())
     budgets.keep_while_resumable(session, store)
 
@@ -61,12 +62,15 @@ async def new_run(
         store=store,
         reporter=reporter,
         budgets=budgets.applying,
+        labels=Labels(agent=settings.name, user=session.user, session=session.id, tags=scope.tags),
         counters=parent.payer.counters if parent and parent.payer.store is store else start.counters,
         clock=settings.clock,
         on_usage=on_usage,
         parent=parent.payer if parent else None,
     )
-    await load_corrections(store, [(provider.account, provider.model) for provider in agent.providers])
+    await load_corrections(
+        store, [(provider.account, provider.model) for provider in agent.providers], settings.clock.now()
+    )
 
     levels = PolicyLevels(
         store=own_store, agent=agent.policy, request=CachePolicy.of(start.cache), user=session.user, session=session.id

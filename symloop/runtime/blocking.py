@@ -16,21 +16,27 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from symloop.errors import ConfigError
-from symloop.runtime.subagents import CALLER, current_caller
+from symloop.metering import finish_abandoned_calls
+from symloop.runtime.subagents import local_caller
 
 T = TypeVar("T")
 
 _lock = threading.Lock()
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process: a fork inherits the loop but not its thread.
+# By process and name. A fork inherits the loops, but not the threads that run them.
+_loops: dict[tuple[int, str], asyncio.AbstractEventLoop] = {}
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine to its end from code that is not async."""
-    caller, parent = CALLER.get(), current_caller()
-    loop = parent.run.event_loop if parent else _background_loop()  # A sub-agent runs on its parent's loop.
-    if _running_loop() is loop:
-        work.close()
-        raise ConfigError("A blocking call in an async tool would stop the run that it waits for. Use `await`.")
+    try:
+        caller = local_caller()
+        parent = caller.run if caller and not caller.run.has_ended else None
+        loop = parent.event_loop if parent else background_loop()  # A sub-agent runs on its parent's loop.
+        if _running_loop() is loop:
+            raise ConfigError("A blocking call in an async tool would stop the run that it waits for. Use `await`.")
+    except ConfigError:
+        work.close()  # Or Python would add a warning that it was never awaited.
+        raise
     started, ended = Future[asyncio.Task[T]](), Future[asyncio.Task[T]]()
 
     def start() -> None:
@@ -59,12 +65,14 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-def _background_loop() -> asyncio.AbstractEventLoop:
+def background_loop(name: str = "symloop") -> asyncio.AbstractEventLoop:
+    """This process's event loop of that name, which runs on a thread of its own."""
+    key = (os.getpid(), name)
     with _lock:
-        if os.getpid() not in _loops:
-            loop = _loops[os.getpid()] = asyncio.new_event_loop()
-            threading.Thread(target=_serve, args=(loop,), name="symloop", daemon=True).start()
-        return _loops[os.getpid()]
+        if key not in _loops:
+            loop = _loops[key] = asyncio.new_event_loop()
+            threading.Thread(target=_serve, args=(loop,), name=name, daemon=True).start()
+        return _loops[key]
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
@@ -74,7 +82,11 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
 
 
 @atexit.register
-def _close_connections() -> None:
-    if loop := _loops.get(os.getpid()):
+def _shut_down() -> None:
+    async def finish() -> None:
+        await finish_abandoned_calls(within_s=0)  # After Ctrl-C, nobody wants to wait for a reply's end.
+        await asyncio.get_running_loop().shutdown_asyncgens()  # This closes the connections.
+
+    for loop in [loop for (process_id, _), loop in _loops.items() if process_id == os.getpid()]:
         with suppress(TimeoutError):
-            asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop).result(timeout=2)
+            asyncio.run_coroutine_threadsafe(finish(), loop).result(timeout=2)

@@ -21,18 +21,20 @@ class RunBudgets:
     object lives, and this object lives until the session starts another run or is itself collected.
     """
 
-    def __init__(self, own: Sequence[Budget], scope: Scope, parent: RunBudgets | None) -> None:
-        self.applying: list[tuple[Budget, Scope]] = [
-            *(parent.applying if parent else ()),
-            *((budget, scope) for budget in own),
-        ]
+    def __init__(
+        self, scope: Scope, *, declared: Sequence[Budget], given: Sequence[Budget], parent: RunBudgets | None
+    ) -> None:
+        """`declared` are the agent's budgets, and `given` those that came with the call."""
+        as_declared = scope._replace(declared=True)
+        self._own = [*((budget, as_declared) for budget in declared), *((budget, scope) for budget in given)]
+        self.applying: list[tuple[Budget, Scope]] = [*(parent.applying if parent else ()), *self._own]
         self.delegated_session: str = parent.delegated_session if parent else f"{scope.session}-delegated"
         """The session in sub-agents' scopes. It is not the top agent's, whose spending must not use up their pots."""
-        self._own, self._scope, self._is_topmost = own, scope, parent is None
+        self._scope, self._is_topmost = scope, parent is None
 
     def check(self, store: Store, *, is_own_store: bool, now: float) -> None:
         """Raise `ConfigError` for a budget that cannot be kept. A store that is not the agent's own keeps no names."""
-        for budget in self._own:
+        for budget, scope in self._own:
             if budget.needs_store and not is_own_store:
                 raise ConfigError(
                     f'{budget!r} must be kept somewhere. Set store="sqlite:///agent.db" '
@@ -43,7 +45,7 @@ class RunBudgets:
                 raise ConfigError(
                     f"{budget!r} is in use on another store, and would be spent once on each. Use one store."
                 )
-            budget.pot(self._scope, now)  # A per-user budget with no user fails here, before the session changes.
+            budget.pot(scope, now)  # A per-user budget with no user fails here, before the session changes.
 
     def keep_while_resumable(self, session: Session, store: Store) -> None:
         """Keep the run's pots, and the budget objects with their top-ups, for a `resume` in this process."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from symloop.errors import ConfigError, SessionError, ToolError
 from symloop.results import Outcome, Result
@@ -29,14 +30,38 @@ class Caller:
     """Cancelled or timed out. A sync tool's thread runs on, but must start no more runs."""
     blocking: set[asyncio.Task[Any]] = field(default_factory=set)
     """The runs that its thread waits for."""
+    process_id: int = field(default_factory=os.getpid)
+
+    def seen_from_elsewhere(self) -> RemoteCaller | None:
+        """What another process needs to know of this call. With no budget at stake, that is nothing."""
+        return RemoteCaller(self.run.settings.name) if self.run.payer.budgets and not self.run.has_ended else None
 
 
-CALLER: ContextVar[Caller | None] = ContextVar("symloop_caller", default=None)
+class RemoteCaller(NamedTuple):
+    """A tool call in another process, whose run has budgets."""
+
+    agent: str
+
+
+CALLER: ContextVar[Caller | RemoteCaller | None] = ContextVar("symloop_caller", default=None)
+
+
+def local_caller() -> Caller | None:
+    """The tool call that started this code, even if its run is over. Raises `ConfigError` if it cannot be charged."""
+    caller = CALLER.get()
+    if isinstance(caller, Caller) and caller.process_id != os.getpid():  # After a fork.
+        caller = caller.seen_from_elsewhere()
+    if isinstance(caller, RemoteCaller):
+        raise ConfigError(
+            f"A tool of {caller.agent} started this process, and that run's budgets cannot follow a model call into "
+            "another process. Make the call in a thread or a task instead."
+        )
+    return caller
 
 
 def current_caller() -> Caller | None:
     """The tool call that this code is a part of, while that call's run lasts."""
-    caller = CALLER.get()
+    caller = local_caller()
     return None if caller is None or caller.run.has_ended else caller
 
 

@@ -14,6 +14,7 @@ from symloop.messages import ToolCall, ToolResult
 from symloop.results import Outcome
 from symloop.runtime.run import Run
 from symloop.runtime.subagents import CALLER, Caller
+from symloop.runtime.threads import carry_into_threads
 from symloop.session import Paused
 from symloop.tools import ClientTool, Context, to_result
 
@@ -165,6 +166,7 @@ async def _within_time(run: Run, call: ToolCall, run_tool: RunTool) -> object:
 
 
 async def _as_caller(run: Run, call: ToolCall, run_tool: RunTool) -> object:
+    carry_into_threads(CALLER)
     CALLER.set(caller := Caller(run, call.id))
     try:
         return await run_tool(run, call)

@@ -7,8 +7,6 @@ a worker that is only thought dead from running beside its successor.
 from __future__ import annotations
 
 import asyncio
-import copy
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +18,7 @@ from temporalio.service import RPCError
 from symloop.agent import Agent
 from symloop.budget import Budget
 from symloop.errors import ProviderError, SessionError, StoreError
-from symloop.metering import retries
+from symloop.metering import pacing
 from symloop.results import Outcome
 from symloop.runtime import Run, Start, decide, execute
 from symloop.session import Record, RunBegan, Step, Withdrawn
@@ -37,9 +35,8 @@ class LegRunner:
 
     def __init__(self, agent: Agent, deps: Any) -> None:
         settings = agent.compiled.settings
-        budgets = [_same_everywhere(each, f"{settings.name}/{n}") for n, each in enumerate(agent.compiled.budgets)]
         wait_s = settings.session_wait_s + settings.tool_timeout_s  # The last worker may still be finishing its step.
-        self._agent, self._deps = agent.replace(budget=budgets, session_wait_s=wait_s), deps
+        self._agent, self._deps = agent.replace(session_wait_s=wait_s), deps
 
     @activity.defn(name=ADVANCE)
     async def advance(self, leg: Leg) -> LegReport:
@@ -114,7 +111,7 @@ class _Attempt:
         except ProviderError as error:
             # The loop has already waited out shorter ones.
             wait_s = (error.retryable and error.retry_after_s) or 0
-            if not retries.MAX_RETRY_AFTER_S < wait_s <= MAX_WAIT_S or self._failures >= settings.max_attempts:
+            if not pacing.MAX_PAUSE_S < wait_s <= MAX_WAIT_S or self._failures >= settings.max_attempts:
                 raise
             return LegReport(wait_s=wait_s, failures=self._failures)
         if result.outcome is Outcome.AWAITING_APPROVAL:
@@ -162,10 +159,3 @@ async def _is_only_thought_dead() -> bool:
 def _steps_of(run_id: str, log: Sequence[Record]) -> int:
     began = next((n for n, record in enumerate(log) if isinstance(record, RunBegan) and record.id == run_id), 0)
     return sum(isinstance(record, Step) and record.purpose in ("step", "closing") for record in log[began:])
-
-
-def _same_everywhere(budget: Budget, place: str) -> Budget:
-    """One object is one pot, and each worker has an object of its own. A run that moved would find a full pot."""
-    shared = copy.copy(budget)
-    shared.id = hashlib.sha256(place.encode()).hexdigest()[:24]
-    return shared

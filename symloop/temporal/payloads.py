@@ -33,7 +33,7 @@ class Payloads:
 
     def __init__(self, compiled: CompiledAgent, run_id: str, session_id: str, user: str | None) -> None:
         self._agent, self._store, self._run_id = compiled, shared_store(compiled), run_id
-        self._key = ("durable", user or "", session_id)
+        self._key = ("session", user or "", session_id, "durable")
         self.counter = Pot(pot_key("run", run_id, "object=meter", None, 0), None, None, Budget(tokens=0))
         """Has no limit. It totals the run's charges, those of sub-agents and of dead workers included."""
 

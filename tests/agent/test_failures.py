@@ -4,7 +4,8 @@ import socket
 import anthropic
 import pytest
 
-from symloop import Agent, Budget, ConfigError, ProviderError, UsageError, events
+from symloop import Agent, Budget, ConfigError, ProviderError, UsageError, events, finish_abandoned_calls
+from symloop.metering.request import READS_ON_S
 from symloop.providers import Anthropic
 from symloop.simulator import Call, Fault, Reply
 from tests.kit import MODEL, MODEL_ID, agent_on, looks_up, of_type
@@ -158,6 +159,8 @@ async def test_every_hold_ends_when_a_stream_is_left(sim, how):
 
     await asyncio.wait([asyncio.create_task(consume())])
     await failed.wait()
+    await sim.clock.sleep(READS_ON_S)
+    await finish_abandoned_calls(within_s=60)
     balance = await balance_of(agent, budget)
     assert balance.held.pico == 0
     assert balance.uncertain.usd > sim.requests[0].cost

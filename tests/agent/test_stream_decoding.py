@@ -33,7 +33,7 @@ def client_replaying(body):
 
 
 async def decode(body, deltas=None):
-    return await Anthropic(MODEL_ID, client_replaying(body)).send(WireRequest([b"{}"], {}, True), deltas or Deltas())
+    return await Anthropic(MODEL_ID, client_replaying(body)).send(WireRequest(b"{}", {}, True), deltas or Deltas())
 
 
 async def test_every_recorded_stream_decodes_as_the_sdk_decodes_it(shared_data):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from symloop import Agent, Context, tool
 from symloop.cli import main
-from symloop.store import postgres
+from symloop.store.backends import postgres
 from tests.kit import LONG_INSTRUCTIONS, MODEL, lookup
 
 

@@ -16,7 +16,12 @@ from symloop.store import open_store
     [
         ("mcp", "mcp", "", lambda: MCP.stdio("server")),
         ("otel", "opentelemetry", "symloop.telemetry", lambda: importlib.import_module("symloop.telemetry")),
-        ("postgres", "psycopg", "symloop.store.postgres", lambda: open_store("postgresql://127.0.0.1:9/unused")),
+        (
+            "postgres",
+            "psycopg",
+            "symloop.store.backends.postgres",
+            lambda: open_store("postgresql://127.0.0.1:9/unused"),
+        ),
     ],
 )
 def test_a_missing_extra_is_named(monkeypatch, extra, package, ours, use):

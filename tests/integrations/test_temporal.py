@@ -13,7 +13,7 @@ from temporalio.testing import ActivityEnvironment
 
 from symloop import Agent, Budget, ConfigError, Media, Outcome, ProviderError, SessionError, SymloopError, tool
 from symloop.errors import StoreError
-from symloop.metering import retries
+from symloop.metering import pacing
 from symloop.simulator import Call, Fault, Reply
 from symloop.store import open_store
 from symloop.temporal import DurableAgent, activity, client, workflow
@@ -71,7 +71,7 @@ async def test_a_long_prompt_and_answer_never_pass_through_temporal(sim, serve, 
     assert sim.requests[0].body["messages"][0]["content"][0] == marked
     events = await recorded(durable, run)
     assert len(events) < 5000 and b"private" not in events
-    assert await open_store(sqlite).get_documents(("durable", "", run.session_id)) == [None]
+    assert await open_store(sqlite).get_documents(("session", "", run.session_id, "durable")) == [None]
 
 
 async def test_decisions_come_one_by_one_from_any_process_and_count_once(sim, serve, sqlite):
@@ -97,7 +97,7 @@ async def test_decisions_come_one_by_one_from_any_process_and_count_once(sim, se
     with pytest.raises(SessionError, match="has ended"):
         await run.decide({no.id: "No."})
     assert b"Too late" not in await recorded(durable, run)
-    assert await open_store(sqlite).get_documents(("durable", "ann", "order-7")) == [None]
+    assert await open_store(sqlite).get_documents(("session", "ann", "order-7", "durable")) == [None]
     later = await durable.start("And now?", session=(await run.result()).session)
     assert [(await each.result()).output for each in (later, started)] == ["Later.", "Done."]
 
@@ -125,7 +125,7 @@ async def test_temporal_adds_no_attempts_to_ours(sim, serve):
 
 
 async def test_long_retry_afters_are_timers_and_count_as_attempts(sim, serve, monkeypatch):
-    monkeypatch.setattr(retries, "MAX_RETRY_AFTER_S", 0.01)
+    monkeypatch.setattr(pacing, "MAX_PAUSE_S", 0.01)
     durable = await serve(max_attempts=3)
     busy, down = Fault.status(429, retry_after_s=0.02), Fault.status(529)
     sim.script = [down, busy, Call("lookup", {"order": 1}), down, busy, down, "One attempt too many."]

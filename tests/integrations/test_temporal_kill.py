@@ -8,8 +8,7 @@ import pytest
 
 from symloop import Budget, Outcome
 from symloop.simulator import Call, Simulator
-from symloop.store import open_store
-from symloop.store.keys import Keys
+from symloop.store import Keys, open_store
 from symloop.temporal import DurableAgent
 from tests.children import CHILDREN
 from tests.integrations.clerk import Clerk, run_worker
@@ -77,7 +76,7 @@ async def fleet(store, tmp_path, temporal_address):
 
 @pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
 async def test_another_worker_finishes_runs_killed_in_a_model_call_a_tool_and_an_approval(fleet, monkeypatch):
-    monkeypatch.setattr("symloop.store.postgres.GRACE_S", 1.0)  # As in the workers.
+    monkeypatch.setattr("symloop.store.backends.postgres.GRACE_S", 1.0)  # As in the workers.
     first, budget = fleet.start_worker(), Budget(usd=10)
     names = ("think", "ship", "track", "refund", "refund-under-way")
     runs = await fleet.start_runs(*names, budget=budget, heartbeat_timeout_s=2)

@@ -10,13 +10,12 @@ import pytest
 from symloop import Budget
 from symloop.budget import Exhausted, Scope
 from symloop.cache import CacheDriver, Learning, Outline, Planner, resolve_policy
-from symloop.clock import VirtualClock
 from symloop.metering import MeteredRequest, PaidCall, Payer, PromptSize, Quote, Terms, settlement_for
+from symloop.metering.clearance import Clearance
 from symloop.metering.payer import NothingToSave
 from symloop.metering.progress import ReplyProgress
 from symloop.providers import Anthropic, WireRequest
 from symloop.reporting import Reporter
-from symloop.simulator import Simulator
 from symloop.store import MemoryStore, open_store
 from tests.kit import MODEL_ID, assert_each_reads_the_last
 
@@ -47,7 +46,7 @@ class Body:
         return hashlib.sha256(self.with_limit(max_output_tokens)).hexdigest()
 
     async def send(self, hold, progress):
-        return await self.provider.send(WireRequest([self.with_limit(hold.output_tokens)], {}, False), progress)
+        return await self.provider.send(WireRequest(self.with_limit(hold.output_tokens), {}, False), progress)
 
     async def count_tokens(self):
         return None
@@ -79,11 +78,6 @@ def new_cache():
     return CacheDriver(planner=Planner(), policy=resolve_policy(), learning=Learning())
 
 
-@pytest.fixture
-def sim():
-    return Simulator(clock=VirtualClock())
-
-
 async def test_raw_bodies_are_cached_held_and_settled_until_the_budget_is_spent(sim):
     store, cache, budget, texts = MemoryStore(), new_cache(), Budget(usd="0.10"), []
     payer = payer_of(sim, store, budget)
@@ -104,7 +98,7 @@ async def test_a_reply_is_settled_hours_later_from_nothing_but_its_hold(sim, tmp
     body = request.encode(plan, prefers_stream=False)
     quote = Quote(request, plan, payer_of(sim, store, Budget(usd=1, name="team")))
     hold = await quote.reserve(body, Terms(), NothingToSave())
-    saved = pickle.dumps((hold, await body.send(hold, ReplyProgress(None, None))))
+    saved = pickle.dumps((hold, await body.send(hold, ReplyProgress(Clearance(), Reporter("run"), Terms()))))
     await store.close()
     sim.clock.advance(5 * 3600)
 
