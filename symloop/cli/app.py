@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from symloop.cli import budget, demo, explain, ledger, replay, run, serve, sessions, simulate, strategies, worker
+from symloop.cli import budget, demo, explain, ledger, probe, replay, run, serve, sessions, simulate, strategies, worker
 from symloop.cli.common import ExitCode
 from symloop.cli.terminal import print_error
 from symloop.errors import SymloopError
@@ -46,6 +46,7 @@ for command in (
     explain.explain,
     replay.replay,
     strategies.strategies,
+    probe.probe,
     simulate.simulate,
     serve.serve,
     serve.token,

@@ -45,7 +45,7 @@ ImportOption = Annotated[
 
 
 class ExitCode(IntEnum):
-    """Those from 3 to 10 are a run's outcomes, by name."""
+    """How the process ends. Each of a run's outcomes has a code of the same name."""
 
     DONE = 0
     FAILED = 1
@@ -59,6 +59,7 @@ class ExitCode(IntEnum):
     AWAITING_TOOLS = 9
     UNKNOWN_STOP = 10
     LEDGER_AT_FAULT = 11
+    TOOL_FAILED = 12
     INTERRUPTED = 130
     PIPE_CLOSED = 141
 

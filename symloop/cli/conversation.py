@@ -35,6 +35,7 @@ _ENDINGS = {
     Outcome.AWAITING_APPROVAL: "Waiting for approval",
     Outcome.AWAITING_TOOLS: "Waiting for a tool that only the agent's caller can run",
     Outcome.INVALID_OUTPUT: "The model gave no valid answer",
+    Outcome.TOOL_FAILED: "A tool kept failing",
     Outcome.UNKNOWN_STOP: "The model stopped for an unknown reason",
 }
 
