@@ -251,3 +251,7 @@ class Reply:
     """The provider's label for why it refused, such as `cyber`."""
     refusal_explanation: str | None = None
     """The provider's own words on why it refused."""
+    response_id: str | None = None
+    """The provider's id for this response."""
+    response_model: str | None = None
+    """The model that the provider says answered, which can be more exact than the name that was asked for."""

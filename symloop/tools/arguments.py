@@ -6,6 +6,7 @@ error. A value that the schema accepts as it stands is never touched.
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,14 +15,14 @@ from symloop.messages import clean
 from symloop.tools.fitting import plain_names
 from symloop.tools.fitting.walk import Schema, definition
 
-_JSON_TYPES: dict[type, tuple[str, ...]] = {
-    dict: ("object",),
-    list: ("array",),
-    str: ("string",),
-    bool: ("boolean",),
-    int: ("integer", "number"),
-    float: ("number",),
-    type(None): ("null",),
+_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
+    "object": (dict,),
+    "array": (list,),
+    "string": (str,),
+    "boolean": (bool,),
+    "integer": (int,),
+    "number": (int, float),
+    "null": (type(None),),
 }
 
 
@@ -29,8 +30,14 @@ class ArgumentCorrector:
     """Corrects JSON against one schema, whose references all have the form `#/$defs/name`."""
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
-        self._root = dict(schema)
+        self._takes_object = schema.get("type") == "object"
+        self._top = _Place(schema, [schema])
         self._own_names = {plain: own for own, plain in plain_names(schema.get("properties", ())).items()}
+
+    @property
+    def renames_properties(self) -> bool:
+        """Whether a provider may have been shown other names than the schema's own."""
+        return bool(self._own_names)
 
     def correct_json(self, text: str) -> str:
         """The corrected text. It is the same text if nothing needs correcting, or if it is not JSON."""
@@ -47,66 +54,83 @@ class ArgumentCorrector:
 
     def correct(self, value: Any) -> Any:
         """The corrected value, with the tool's own names for any properties that a provider saw under others."""
-        if self._root.get("type") == "object":
+        if self._takes_object:
             value = _decoded(value) if isinstance(value, str) else value
             value = {} if value is None or value == [] else value
         if self._own_names and isinstance(value, dict):
             value = {self._own_names.get(name, name): item for name, item in value.items()}
-        return self._correct(value, self._forms([self._root]))
+        return self._top.correct(value)
 
-    def _correct(self, value: Any, forms: list[Schema]) -> Any:
-        if (
-            isinstance(value, str)
-            and not _is_accepted(value, forms)
-            and _is_accepted(decoded := _decoded(value), forms)
-        ):
+
+class _Place:
+    """A place in the arguments, with the forms that a value there may take. Inner places are made when first met."""
+
+    def __init__(self, root: Mapping[str, Any], schemas: list[Any], *, is_optional: bool = False) -> None:
+        self._root = root
+        self._forms = [form for schema in schemas for form in _alternatives(root, schema, set())]
+        self._types = {kind for form in self._forms for kind in _types_of(form)}
+        self._objects = [form for form in self._forms if dict in _types_of(form)]
+        self._arrays = [form for form in self._forms if list in _types_of(form)]
+        self._declared = {name for form in self._objects for name in form.get("properties", ())}
+        self._tuple_length = max((len(form.get("prefixItems", ())) for form in self._arrays), default=0)
+        self._inner: dict[str | int | None, _Place] = {}
+        self.null_means_absent = is_optional and type(None) not in self._types
+
+    def correct(self, value: Any) -> Any:
+        if type(value) is str and str not in self._types and type(decoded := _decoded(value)) in self._types:
             value = decoded
-        if isinstance(value, dict):
-            return self._correct_object(value, [form for form in forms if _is_accepted(value, [form])])
-        if isinstance(value, list):
-            return self._correct_list(value, [form for form in forms if _is_accepted(value, [form])])
-        return value
-
-    def _correct_object(self, value: dict[str, Any], forms: list[Schema]) -> dict[str, Any]:
-        if len(forms) > 1:
-            forms = [form for form in forms if _tags_match(value, form)]
+        if type(value) is list and self._arrays:
+            return [self._item(min(index, self._tuple_length)).correct(item) for index, item in enumerate(value)]
+        if type(value) is not dict or not self._objects:
+            return value
+        if len(self._objects) > 1:
+            matching = [branch for form, branch in self._branches if _tags_match(value, form)]
+            if len(matching) == 1:
+                return matching[0].correct(value)
         corrected = {}
         for name, item in value.items():
-            declaring = [form for form in forms if name in form.get("properties", ())]
-            schemas = [form["properties"][name] for form in declaring]
-            item_forms = self._forms(schemas or [form.get("additionalProperties") for form in forms])
-            is_optional = any(name not in form.get("required", ()) for form in declaring)
-            if not (item is None and is_optional and not _is_accepted(None, item_forms)):
-                corrected[name] = self._correct(item, item_forms)
+            place = self._property(name if name in self._declared else None)
+            if item is not None or not place.null_means_absent:
+                corrected[name] = place.correct(item)
         return corrected
 
-    def _correct_list(self, value: list[Any], forms: list[Schema]) -> list[Any]:
-        if not any("prefixItems" in form for form in forms):
-            item_forms = self._forms([form.get("items") for form in forms])
-            return [self._correct(item, item_forms) for item in value]
-        return [
-            self._correct(item, self._forms([_item_schema(form, index) for form in forms]))
-            for index, item in enumerate(value)
-        ]
+    @functools.cached_property
+    def _branches(self) -> list[tuple[Schema, _Place]]:
+        return [(form, _Place(self._root, [form])) for form in self._objects]
 
-    def _forms(self, schemas: list[Any]) -> list[Schema]:
-        """The alternatives that these schemas allow, with references followed and unions opened."""
-        return [form for schema in schemas for form in self._alternatives(schema, set())]
+    def _property(self, name: str | None) -> _Place:
+        """None stands for every name that the schema does not declare."""
+        if name not in self._inner:
+            declaring = [form for form in self._objects if name in form.get("properties", ())]
+            schemas = [form["properties"][name] for form in declaring]
+            self._inner[name] = _Place(
+                self._root,
+                schemas or [form.get("additionalProperties") for form in self._objects],
+                is_optional=any(name not in form.get("required", ()) for form in declaring),
+            )
+        return self._inner[name]
 
-    def _alternatives(self, schema: Any, followed: set[str]) -> Iterator[Schema]:
-        if not isinstance(schema, dict):
-            yield {}
-        elif "type" in schema and (schema["type"] != "object" or "properties" in schema):
-            yield schema
-        elif reference := schema.get("$ref"):
-            if reference not in followed:
-                followed.add(reference)
-                yield from self._alternatives(definition(self._root, reference), followed)
-        elif branches := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
-            for branch in branches:
-                yield from self._alternatives(branch, followed)
-        else:
-            yield schema
+    def _item(self, index: int) -> _Place:
+        if index not in self._inner:
+            self._inner[index] = _Place(self._root, [_item_schema(form, index) for form in self._arrays])
+        return self._inner[index]
+
+
+def _alternatives(root: Mapping[str, Any], schema: Any, followed: set[str]) -> Iterator[Schema]:
+    """The forms that a schema allows, with references followed and unions opened."""
+    if not isinstance(schema, Mapping):
+        yield {}
+    elif "type" in schema and (schema["type"] != "object" or "properties" in schema):
+        yield dict(schema)
+    elif reference := schema.get("$ref"):
+        if reference not in followed:
+            followed.add(reference)
+            yield from _alternatives(root, definition(root, reference), followed)
+    elif branches := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
+        for branch in branches:
+            yield from _alternatives(root, branch, followed)
+    else:
+        yield dict(schema)
 
 
 def _decoded(text: str) -> Any:
@@ -116,15 +140,12 @@ def _decoded(text: str) -> Any:
         return text
 
 
-def _is_accepted(value: Any, forms: list[Schema]) -> bool:
-    """Whether any form takes a value of this JSON type. Bounds and formats are for the tool to check."""
-    for form in forms:
-        if declared := form.get("type"):
-            if any(kind in declared for kind in _JSON_TYPES[type(value)]):
-                return True
-        elif value in form.get("enum", [form.get("const", value)]):
-            return True
-    return False
+def _types_of(form: Schema) -> set[type]:
+    """The types of the values that a form takes. Bounds and formats are for the tool to check."""
+    if "type" not in form and (choices := [form["const"]] if "const" in form else form.get("enum")):
+        return set(map(type, choices))
+    declared = form.get("type", _PYTHON_TYPES)
+    return {kind for name, kinds in _PYTHON_TYPES.items() if name in declared for kind in kinds}
 
 
 def _tags_match(value: dict[str, Any], form: Schema) -> bool:

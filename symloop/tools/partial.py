@@ -51,9 +51,12 @@ class PartialAnswerReader:
         if number := _UNFINISHED_NUMBER.search(text, max(0, len(text) - 400)):  # "12" may yet become "125".
             text = text[: number.start()]
         try:
-            given = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
-            arguments = self._arguments.corrector.correct(given)
-            valid = _without_invalid_parts(arguments, self._arguments.problems(arguments))
+            arguments = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
+            problems, corrector = self._arguments.problems(arguments), self._arguments.corrector
+            if corrector.renames_properties or any(kind.endswith("_type") for _, kind in problems):
+                arguments = corrector.correct(arguments)
+                problems = self._arguments.problems(arguments)
+            valid = _without_invalid_parts(arguments, problems)
         except Exception:  # Broken JSON, or a validator that raised. The whole answer's check will report it.
             return None
         return self._unwrap(valid) if isinstance(valid, dict) else None
@@ -74,11 +77,12 @@ def _without_invalid_parts(value: Any, problems: list[Problem]) -> Any:
         return _without_invalid_parts(value, min(branches, key=_count_faults))
     if not by_step or not isinstance(value, dict | list):
         return value
-    checked = {
-        step: _without_invalid_parts(value[step], by_step[step]) if step in by_step else value[step] for step in steps
-    }
-    kept = {step: item for step, item in checked.items() if item is not _LEFT_OUT}
-    return kept if isinstance(value, dict) else list(kept.values())
+    kept: Any = value.copy()
+    for step in sorted(by_step.keys() & steps, reverse=True):
+        kept[step] = _without_invalid_parts(kept[step], by_step[step])
+        if kept[step] is _LEFT_OUT:
+            del kept[step]
+    return kept
 
 
 def _is_branch_problem(problem: Problem) -> bool:

@@ -6,6 +6,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -13,9 +14,9 @@ from typing import Annotated, Any
 import docstring_parser
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
 
 from symloop.errors import ConfigError, ToolError
-from symloop.messages import to_json
 from symloop.tools.arguments import ArgumentCorrector
 from symloop.tools.base import Context
 
@@ -48,6 +49,9 @@ class TypeSchema:
 
     def parse(self, text: str) -> Any:
         """The value in a JSON text. Raises `ToolError` with what the model should correct."""
+        if not self.corrector.renames_properties:  # Under another name, an optional field would pass as left out.
+            with suppress(ValidationError):
+                return self._adapter.validate_json(text)
         try:
             return self._adapter.validate_json(self.corrector.correct_json(text))
         except ValidationError as error:

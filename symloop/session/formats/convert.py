@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from symloop.errors import ConfigError, SessionError
-from symloop.messages import Message, Thinking, ToolResult, clean, json_bytes, to_json
+from symloop.messages import Message, Thinking, ToolResult, clean
 from symloop.session.formats import anthropic, chat, responses
 from symloop.session.formats.parts import InvalidMessage, Json
 
@@ -85,7 +85,7 @@ class _Turn:
         records: list[Message | ToolResult] = [*first, *results, *self.said]
         if rewritten != self.given:
             source = {"format": format, "count": len(messages), "digest": _digest(rewritten), "messages": self.given}
-            records[0] = replace(messages[0], source=to_json(source))
+            records[0] = replace(messages[0], source=_dump(source).decode())
         return records
 
 
@@ -165,20 +165,28 @@ def _format_named(name: str) -> _Format:
     return _FORMATS[name]
 
 
+def _dump(value: object) -> bytes:
+    """Also takes an SDK's reply objects, which people append to their history as the SDKs' own examples do."""
+    from pydantic_core import PydanticSerializationError, to_json
+
+    try:
+        return to_json(value, by_alias=True, exclude_none=True)
+    except PydanticSerializationError:  # The quick encoder refuses half of an emoji, which cut text often ends in.
+        return clean(json.dumps(value, ensure_ascii=False, default=_sdk_object_as_json)).encode()
+
+
 def _sdk_object_as_json(value: Any) -> Any:
-    """People append an SDK's reply objects to their history, as the SDKs' own examples do."""
     if not hasattr(value, "model_dump"):
         raise TypeError(f"it holds a {type(value).__name__}")
-    return value.model_dump(mode="json", by_alias=True, exclude_unset=True)
-
-
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_sdk_object_as_json).encode
+    return value.model_dump(by_alias=True, exclude_none=True)
 
 
 def _as_json(given: object) -> Json:
     """A private copy, which is certain to be a JSON object that can be sent."""
+    from pydantic_core import from_json
+
     try:
-        copied = json.loads(clean(_encode(given)))
+        copied = from_json(_dump(given), allow_inf_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidMessage(f"it is not plain JSON ({error})") from None
     if not isinstance(copied, dict):
@@ -187,4 +195,4 @@ def _as_json(given: object) -> Json:
 
 
 def _digest(written: list[Json]) -> str:
-    return hashlib.sha256(json_bytes(written)).hexdigest()[:16]
+    return hashlib.sha256(_dump(written)).hexdigest()[:16]
