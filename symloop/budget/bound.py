@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from symloop.budget.pdf import pdf_bound
 from symloop.errors import ConfigError
 from symloop.messages import Media
 from symloop.models import Model, Rules
@@ -14,7 +15,7 @@ from symloop.money import NOTHING, Amount, Dollars, parse_usd, to_pico
 
 # What a provider may wrap around a block, beyond the JSON that we count as if it were text.
 BLOCK_OVERHEAD_TOKENS = 8
-# A PDF's compressed pages can expand to any size, so only the context window bounds it.
+# What stands in for the context window of a model that has no known one.
 DOCUMENT_TOKENS = 2_000_000
 # The provider's own count is an estimate.
 COUNT_MARGIN = 1.05
@@ -45,8 +46,17 @@ def block_sizes(encoded_bytes: int, media: Sequence[Media], rules: Rules) -> tup
     for item in media:
         encoded_bytes -= 4 * math.ceil(len(item.data) / 3)
         guess += 1500 if item.is_image else 1500 + len(item.data) // 50
-        bound += rules.image_tokens if item.is_image else rules.context_window or DOCUMENT_TOKENS
+        bound += _media_bound(item, rules)
     return guess + encoded_bytes // 4, bound + encoded_bytes + BLOCK_OVERHEAD_TOKENS
+
+
+def _media_bound(item: Media, rules: Rules) -> int:
+    if item.is_image:
+        return rules.image_tokens
+    window = rules.context_window or DOCUMENT_TOKENS
+    if item.media_type == "application/pdf":
+        return pdf_bound(item.data, picture_tokens=rules.image_tokens, at_most=window)
+    return window  # Another kind of document may be compressed, and can expand to any size.
 
 
 def counted_bound(counted_tokens: int) -> int:

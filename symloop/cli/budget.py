@@ -34,7 +34,9 @@ async def set_limit(
     name: NameArgument,
     usd: Annotated[str | None, typer.Option("--usd", metavar="USD", help="The limit in dollars, or none.")] = None,
     tokens: Annotated[str | None, typer.Option(metavar="N", help="The limit in tokens, or none.")] = None,
-    per: Annotated[Literal["run", "session", "user", "none"] | None, typer.Option(help="A pot for each.")] = None,
+    per: Annotated[
+        str | None, typer.Option(metavar="WHAT", help="A pot for each run, session, user or value of a tag, or none.")
+    ] = None,
     period: Annotated[Literal["day", "month", "none"] | None, typer.Option(help="A new pot each, in UTC.")] = None,
     user: OneUserOption = None,
     store: StoreOption = None,
@@ -67,6 +69,21 @@ async def top_up(
     """Raise a named budget's limit, in later periods too."""
     opened = await existing_store(store)
     _print_limit(await opened.top_up(name, user=user, usd=usd, tokens=tokens), opened, as_json)
+
+
+@app.command()
+@blocking
+async def unset(
+    name: NameArgument,
+    user: Annotated[str, typer.Option("--user", metavar="ID", help="The user whose own limit is removed.")],
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove one user's own limit, so that the one for everyone applies again."""
+    opened = await existing_store(store)
+    if not await opened.remove_limit(name, user=user):
+        raise ConfigError(f"User {user!r} has no limit of their own in budget {name!r}. See `symloop budget show`.")
+    _print_limit((await opened.limits(name))[0], opened, as_json)
 
 
 @app.command()
@@ -112,7 +129,7 @@ async def reset_estimate(
     if await opened.get_documents(key) == [None]:
         raise ConfigError(f"The holds of {model!r} are not enlarged in {place_of(opened)}.")
     await opened.update_document(key, lambda _: None)
-    say("Reset. A process that is running keeps its larger holds until it restarts.")
+    say("Reset. A process that is running keeps its larger holds until they fade or it restarts.")
 
 
 def _print_limit(limit: Limit, store: Store, as_json: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,17 +11,33 @@ from typing import Annotated, Any
 import typer
 
 from symloop.budget.balance import NO_TOTALS, Totals, effect
+from symloop.budget.pot_keys import window
 from symloop.cli.common import ExitCode, JsonOption, LimitOption, StoreOption, blocking, existing_store, place_of
-from symloop.cli.terminal import amount_json, count, dollars, moment, note, one_line, print_json, print_table, say
+from symloop.cli.terminal import (
+    amount_json,
+    count,
+    dollars,
+    moment,
+    note,
+    one_line,
+    plural,
+    print_json,
+    print_table,
+    say,
+)
 from symloop.errors import ConfigError, StoreError
 from symloop.money import Amount, to_usd
-from symloop.store import Keys, LedgerEntry, Report, Store, read_public_keys
+from symloop.store import Keys, LedgerEntry, Reconciliation, Report, Store, read_public_keys
 
 app = typer.Typer(name="ledger", help="Show, verify, correct and export the ledger.", no_args_is_help=True)
+
+SinceOption = Annotated[str | None, typer.Option(metavar="DAY", help="The first day, in UTC, as 2027-01-01.")]
+UntilOption = Annotated[str | None, typer.Option(metavar="DAY", help="The last day, which is included.")]
 
 _END = 2**62
 _TEXT_COLUMNS = ("at", "kind", "hold", "model", "purpose", "pots", "reason")
 _CHANGE_COLUMNS = tuple(f"{total}_{unit}" for total in Totals._fields for unit in ("usd", "tokens"))
+_LABEL_COLUMNS = ("day", "agent", "user", "session", "tags")
 
 
 @app.command()
@@ -73,13 +90,36 @@ async def reconcile(
     hold: Annotated[str | None, typer.Argument(metavar="HOLD", help="Leave it out to list them.")] = None,
     usd: Annotated[str | None, typer.Option("--usd", metavar="USD", help="What the provider billed.")] = None,
     tokens: Annotated[int | None, typer.Option(metavar="N", help="What the provider counted.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Settle all, from the invoice's total in --usd.")] = False,
+    model: Annotated[
+        str | None, typer.Option(metavar="ID", help="With --all: one model, or PROVIDER: for all.")
+    ] = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="With --all: only say what would happen.")] = False,
     limit: LimitOption = 100,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the uncertain charges, or settle one."""
+    """List the uncertain charges, settle one, or settle them together against an invoice.
+
+    With --all, --usd is the invoice's whole figure for that model and those days. What the settled calls do not
+    explain is shared among the uncertain charges.
+    """
+    if every:
+        if hold is not None or usd is None or tokens is not None:
+            raise ConfigError("With --all, give the invoice's total as --usd, and no hold or --tokens.")
+        opened = await existing_store(store)
+        outcome = await opened.reconcile_all(usd=usd, since=since, until=until, model=model, dry_run=dry_run)
+        _print_reconciliation(outcome, dry_run=dry_run, as_json=as_json)
+        return
+    if model or since or until or dry_run:
+        raise ConfigError("--model, --since, --until and --dry-run go with --all. Add it, or leave them out.")
     if (hold is None) != (usd is None and tokens is None):
-        raise ConfigError("To settle a charge, give its hold's id with --usd, --tokens or both. To list, give neither.")
+        raise ConfigError(
+            "To settle a charge, give its hold's id with --usd, --tokens or both. To settle all against an invoice, "
+            "give --all and --usd. To list them, give none of these."
+        )
     opened = await existing_store(store)
     if hold is None:
         await _list_uncertain(opened, limit, as_json)
@@ -106,7 +146,7 @@ async def export(
             print_json(entry.to_json())
         return
     sheet = csv.writer(sys.stdout, lineterminator="\n")
-    sheet.writerow(("entry", *_TEXT_COLUMNS, *_CHANGE_COLUMNS))
+    sheet.writerow(("entry", *_TEXT_COLUMNS, *_CHANGE_COLUMNS, *_LABEL_COLUMNS))
     async for entry in entries:
         sheet.writerow(_sheet_row(_read(entry)))
     sys.stdout.flush()
@@ -127,6 +167,7 @@ def rotate_key(as_json: JsonOption = False) -> None:
 
 
 def report_json(report: Report) -> dict[str, Any]:
+    """An audit's findings, as --json prints them."""
     return {"ok": report.ok, **report._asdict()}
 
 
@@ -137,17 +178,32 @@ def _print_key(public: str, keys: Keys, as_json: bool) -> None:
         say(public)
 
 
+def _print_reconciliation(outcome: Reconciliation, *, dry_run: bool, as_json: bool) -> None:
+    settled, charged, billed = map(to_usd, (outcome.settled_pico, outcome.charged_pico, outcome.billed_pico))
+    if as_json:
+        amounts = {"settled_usd": settled, "charged_usd": charged, "billed_usd": billed}
+        print_json({"charges": outcome.charges, **amounts, "dry_run": dry_run})
+    else:
+        say(
+            f"{'Would settle' if dry_run else 'Settled'} {plural(outcome.charges, 'uncertain charge')} of "
+            f"{dollars(charged)} at {dollars(billed)}. Settled calls explain the invoice's other {dollars(settled)}."
+        )
+
+
 async def _list_uncertain(store: Store, limit: int, as_json: bool) -> None:
     found: list[dict[str, Any]] = [
         {"hold": each.id, "at": moment(each.reserved_at), "model": each.model, "reason": each.reason}
+        | {"agent": each.agent or None, "user": each.user}
         | amount_json(each.amount)
         for each in await store.holds(uncertain=True, limit=limit)
     ]
     if as_json:
         print_json(found)
     elif found:
-        columns = ("hold", "at", "model", "reason")
-        rows = ([*(each[name] for name in columns), dollars(each["usd"]), count(each["tokens"])] for each in found)
+        columns = ("hold", "at", "model", "user", "reason")
+        rows = (
+            [*(each[name] or "-" for name in columns), dollars(each["usd"]), count(each["tokens"])] for each in found
+        )
         print_table((*columns, ">charged", ">tokens"), rows)
     else:
         note("No charge is uncertain.")
@@ -182,14 +238,18 @@ def _row(entry: dict[str, Any]) -> list[str]:
 
 def _sheet_row(entry: dict[str, Any]) -> list[object]:
     """Each column of amounts sums to the ledger's total, since a row holds what its entry changed."""
-    texts = entry | {"pots": " ".join(entry.get("pots", ()))}
-    row: list[object] = [entry["position"], *(_as_text(texts.get(name, "")) for name in _TEXT_COLUMNS)]
+    texts = entry | {
+        "pots": " ".join(entry.get("pots", ())),
+        "day": window("day", entry.get("reserved_at_ms", entry["at_ms"]) / 1000),
+        "tags": json.dumps(entry["tags"], ensure_ascii=False) if "tags" in entry else "",
+    }
+    row: list[object] = [entry["position"], *(spreadsheet_text(texts.get(name, "")) for name in _TEXT_COLUMNS)]
     for change in NO_TOTALS if entry["kind"] == "limit" else effect(entry):
         row += ["" if change.unpriced else f"{to_usd(change.pico):f}", change.tokens]
-    return row
+    return row + [spreadsheet_text(texts.get(name, "")) for name in _LABEL_COLUMNS]
 
 
-def _as_text(text: str) -> str:
-    """A provider chooses some of these words, and a spreadsheet must not run them."""
+def spreadsheet_text(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula. Users and providers choose some of what is exported."""
     text = one_line(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Any
 
@@ -26,6 +27,8 @@ from symloop.session.history import transcript
 app = typer.Typer(name="sessions")
 
 _EVERY = 10**9
+_UNITS_S = {"h": 3600, "d": 86400, "w": 7 * 86400}
+_AGE = re.compile(r"(\d{1,6}(?:\.\d+)?) *(h|hours?|d|days?|w|weeks?)", re.ASCII)
 
 
 @app.callback(invoke_without_command=True)
@@ -47,13 +50,18 @@ def sessions(
 @app.command("list")
 @blocking
 async def list_sessions(
-    user: UserOption = None, limit: LimitOption = 100, store: StoreOption = None, as_json: JsonOption = False
+    user: UserOption = None,
+    limit: LimitOption = 100,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+    search: Annotated[str, typer.Option(metavar="WORDS", help="Only those whose id or first prompt has these.")] = "",
 ) -> None:
     """List the sessions, the last used first."""
     opened = await existing_store(store)
+    infos, total = await opened.find_sessions(user, text=search, limit=limit)
     found: list[dict[str, Any]] = [
         {"id": each.key.id, "user": each.key.owner or None, "agent": each.agent, "updated_at": moment(each.updated_at)}
-        for each in await Sessions(opened).list(user=user, limit=limit)
+        for each in infos
     ]
     if as_json:
         print_json(found)
@@ -62,7 +70,9 @@ async def list_sessions(
             ("session", "user", "agent", "last used"), ([cell or "-" for cell in row.values()] for row in found)
         )
     else:
-        note(f"There are no sessions in {place_of(opened)}.")
+        note(f"There are no {'such ' if search else ''}sessions in {place_of(opened)}.")
+    if total > len(found):
+        note(f"These are {len(found):,} of {total:,}. Raise --limit to see more.")
 
 
 @app.command()
@@ -112,9 +122,29 @@ async def fork(
 @app.command()
 @blocking
 async def delete(
-    session: SessionArgument, user: UserOption = None, store: StoreOption = None, as_json: JsonOption = False
+    session: Annotated[
+        str | None, typer.Argument(metavar="SESSION", help="An id, as `symloop sessions` lists it.")
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Every session unused for so long, as 12h, 30d or 8w.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="All sessions and preferences of --user.")] = False,
+    user: UserOption = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
 ) -> None:
-    """Remove a session's text for good."""
+    """Remove the text of one session, of old sessions or of one user's sessions, for good."""
+    if [session is not None, older_than is not None, every].count(True) != 1:
+        raise ConfigError("Say what to delete in one way: a session's id, --older-than AGE, or --all with --user.")
+    if session is None:
+        deleted = await _delete_many(older_than=older_than, user=user, store=store)
+        if as_json:
+            print_json({"deleted": deleted, "user": user})
+        else:
+            say(
+                f"Deleted {plural(deleted, 'session')}{' and the preferences' if every else ''}. Charges stay in the ledger."
+            )
+        return
     if not await Sessions(await existing_store(store)).delete(session, user=user):
         raise SessionError(f"There is no session {session!r}. One that has a user needs that --user.")
     if as_json:
@@ -152,6 +182,18 @@ async def stored_traces(store: str | None, ids: Sequence[str], user: str | None)
             yield trace
         elif ids:
             raise SessionError(f"Session {session!r} has made no request, so it has no trace.")
+
+
+async def _delete_many(*, older_than: str | None, user: str | None, store: str | None) -> int:
+    if user == "" or (user is None and older_than is None):
+        raise ConfigError("Give the user's id with --user. To delete everyone's sessions, give only --older-than 0d.")
+    if older_than is None:
+        return await (await existing_store(store)).delete_user(user or "")
+    age = _AGE.fullmatch(older_than.strip().lower())
+    if age is None:
+        raise ConfigError(f"--older-than {older_than!r:.40} is not an age. Give hours, days or weeks: 12h, 30d or 8w.")
+    age_s = float(age[1]) * _UNITS_S[age[2][0]]
+    return await (await existing_store(store)).delete_sessions(older_than_s=age_s, owner=user)
 
 
 def _block_json(block: Block) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from symloop.budget import Balance, Budget, Scope
+from symloop.budget import Balance, Budget, Scope, check_tags, job_budget
 from symloop.errors import ConfigError
 
 SCOPE = Scope("run", "session", "alice", durable=True)
@@ -55,7 +55,7 @@ def test_a_resumed_run_finds_its_pot_with_any_object(per):
 
 
 @pytest.mark.parametrize("shape", [{"per": "user"}, {"period": "day"}])
-def test_user_and_periodic_pots_outlive_the_object_only_on_a_durable_store(shape):
+def test_with_no_agents_name_user_and_periodic_pots_outlive_the_object_only_on_a_durable_store(shape):
     first, second = Budget(usd=1, **shape), Budget(usd=1, **shape)
     assert key(first) == key(second)
     assert key(first, durable=False) != key(second, durable=False)
@@ -113,3 +113,47 @@ def test_a_saved_budget_is_the_live_object_or_else_the_same_pot():
     gc.collect()
     restored = Budget.from_json(saved)
     assert (key(restored), restored.usd, restored.tokens) == (pot, Decimal("0.0000001"), 7)
+
+
+@pytest.mark.parametrize("durable", [True, False])
+@pytest.mark.parametrize("shape", [{"per": "user"}, {"period": "day"}, {"per": "tenant", "period": "month"}])
+def test_an_unnamed_divided_budget_belongs_to_its_agents_name_on_every_store(shape, durable):
+    def of(agent, declared=True):
+        return key(Budget(usd=1, **shape), agent=agent, declared=declared, durable=durable, tags={"tenant": "acme"})
+
+    assert of("faq") == of("faq") == of("faq", declared=False) != of("research")
+
+
+def test_a_plain_budget_belongs_to_the_agents_name_only_if_it_is_declared_there_and_there_is_a_database():
+    assert key(Budget(usd=1), agent="faq", declared=True) == "agent=faq"
+    for scope in ({"declared": False}, {"declared": True, "durable": False}):
+        assert key(Budget(usd=1), agent="faq", **scope) != key(Budget(usd=1), agent="faq", **scope)
+
+
+def test_one_object_on_two_agents_stays_one_pot():
+    shared = Budget(usd=1)
+    assert key(shared, agent="faq", declared=True) == key(shared, agent="research", declared=True)
+
+
+def test_a_budget_per_tag_needs_the_tag_and_says_whose_pot_it_is():
+    budget = Budget(usd=1, name="plan", per="tenant", period="month")
+    with pytest.raises(ConfigError, match=r'Pass tags=\{"tenant"'):
+        key(budget, tags={"team": "a"})
+    balance = Balance(key(budget, tags={"tenant": "a/b"}), 1, None)
+    assert balance.label == "budget 'plan' for tenant 'a/b' in 1970-01"
+    assert (balance.parts.owner, balance.parts.resets_at) == ("a/b", 31 * 86400)
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [["a"], {"user": "a"}, {"a=b": "c"}, {"a": 7}, {"a": " "}, {"a": "x" * 201}, {f"t{n}": "a" for n in range(17)}],
+)
+def test_bad_tags_are_refused(tags):
+    with pytest.raises(ConfigError, match="tag"):
+        check_tags(tags)
+
+
+def test_a_jobs_pot_is_found_by_its_name_under_the_limit_that_the_code_gives_now():
+    first, again = job_budget("nightly/7", usd=1), Budget.from_json(job_budget("nightly/7").to_json())
+    assert (key(first), again.usd) == (key(again), None)
+    assert Balance(key(first), 1, None).label == "budget of job 'nightly/7'"

@@ -1,3 +1,4 @@
+import asyncio
 import csv
 import json
 import sqlite3
@@ -7,6 +8,8 @@ from decimal import Decimal
 import pytest
 
 from symloop.simulator import Fault, Reply
+from symloop.store import open_store
+from tests.store.helpers import spend
 
 
 @pytest.fixture
@@ -45,6 +48,17 @@ def test_a_limit_is_set_changed_in_part_and_topped_up(cli):
         ["ledger", "reconcile", "abc"],
         ["ledger", "reconcile", "abc", "--usd", "1"],
         ["ledger", "verify", "--store", "memory"],
+        ["ledger", "reconcile", "--all"],
+        ["ledger", "reconcile", "--model", "m"],
+        ["budget", "unset", "team", "--user", "ann"],
+        ["spend", "--by", "no such name"],
+        ["spend", "--since", "01/02/2027"],
+        ["spend", "--since", "2027-02-01", "--until", "2027-01-01"],
+        ["sessions", "delete"],
+        ["sessions", "delete", "--all"],
+        ["sessions", "delete", "--older-than", "30"],
+        ["sessions", "delete", "--older-than", "3m"],
+        ["sessions", "delete", "--older-than", "3d", "--user", ""],
     ],
 )
 def test_misuse_is_one_line(cli, args):
@@ -60,6 +74,7 @@ def test_misuse_is_one_line(cli, args):
         "ledger export",
         "ledger reconcile",
         "budget show",
+        "spend",
         "budget top-up a --usd 1",
         "sessions",
         "sessions delete s",
@@ -128,3 +143,38 @@ def test_an_estimate_that_one_odd_bill_enlarged_can_be_reset(cli, sim):
     cli("run", "shop:Shop", "Hi")
     codes = [cli("budget", "reset-estimate", "anthropic:claude-sonnet-5-6").code for _ in range(2)]
     assert codes == [0, 2]
+
+
+def test_the_spend_report_adds_up_to_the_ledger_before_and_after_an_invoice_is_reconciled(cli, spent):
+    def totals(*command, columns):
+        rows = list(csv.DictReader(cli(*command, "--csv").out.splitlines()))
+        return [sum(Decimal(row[column]) for row in rows) for column in columns]
+
+    invoice = ("ledger", "reconcile", "--all", "--usd", spent.bill, "--model", "claude-sonnet-5-6")
+    assert cli(*invoice, "--dry-run").out.startswith("Would settle 1 uncertain charge")
+    in_ledger = totals("ledger", "export", columns=("spent_usd", "uncertain_usd"))
+    assert totals("spend", "--by", "day", columns=("cost_usd", "uncertain_usd")) == in_ledger
+    assert in_ledger[1] > 0
+    assert cli(*invoice, "--json").json["charges"] == 1
+    (line,) = cli("spend", "--json").json
+    assert (line["model"], line["calls"]) == ("anthropic:claude-sonnet-5-6", 2)
+    assert (Decimal(line["cost_usd"]), line["uncertain_usd"]) == (spent.bill, "0.00")
+    assert totals("ledger", "export", columns=("spent_usd", "uncertain_usd")) == [spent.bill, 0]
+    assert cli("spend", "--until", "2020-01-01", "--json").json == []
+
+
+def test_a_tag_stays_text_in_a_spreadsheet_and_in_a_terminal(cli):
+    store = open_store("sqlite:///tags.db")
+    asyncio.run(spend(store, tags={"tenant": "=1+1\x1b[2J"}))
+    report = ("spend", "--store", "sqlite:///tags.db", "--by")
+    assert cli(*report, "tenant", "--csv").out.splitlines()[1].startswith("'=1+1\\x1b[2J,0.00001,")
+    assert "\x1b[2J" not in cli(*report, "tenant").out
+    assert "You can also report by: model, agent, user, session, day, tenant." in cli(*report, "tennant").err
+
+
+def test_a_users_own_limit_can_be_removed(cli):
+    cli("budget", "set", "daily", "--usd", "5", "--per", "user")
+    cli("budget", "set", "daily", "--usd", "9", "--user", "ann")
+    assert cli("budget", "unset", "daily", "--user", "ann").out == "Budget 'daily': $5.00 for each user\n"
+    assert "removed 'daily' ann" in cli("ledger", "show").out
+    assert [cli("ledger", *command).code for command in (["verify"], ["export", "--csv"])] == [0, 0]

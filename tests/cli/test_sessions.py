@@ -126,3 +126,13 @@ def test_strategies_lists_the_users_own_beside_the_built_ins(cli, project, monke
         "strategies", "--import", "mine", "--json"
     ).json
     assert "adaptive (default)" in cli("strategies").out
+
+
+def test_old_sessions_and_one_users_sessions_are_deleted_together(cli, sim):
+    for session, user in (("a", "ann"), ("b", "ann"), ("c", "bob")):
+        cli("run", "shop:Shop", "Hi", "--session", session, "--user", user)
+    assert [each["id"] for each in cli("sessions", "list", "--search", "C", "--json").json] == ["c"]
+    assert "These are 1 of 3" in cli("sessions", "--limit", 1).err
+    assert cli("sessions", "delete", "--older-than", "30 days", "--json").json["deleted"] == 0
+    assert cli("sessions", "delete", "--all", "--user", "ann").out.startswith("Deleted 2 sessions")
+    assert cli("sessions", "delete", "--older-than", "0d").out.startswith("Deleted 1 session.")

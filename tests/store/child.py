@@ -3,6 +3,8 @@
 import asyncio
 import multiprocessing
 import random
+import resource
+import signal
 import sys
 import threading
 from contextlib import suppress
@@ -11,6 +13,7 @@ from pathlib import Path
 from symloop.budget import Budget, Exhausted
 from symloop.errors import StoreError
 from symloop.store import Append, open_store
+from symloop.store.backends import workers
 from symloop.store.backends.writer_files import WriterFiles
 from symloop.store.migrations import MIGRATIONS
 from tests.store.helpers import ask, open_chat, settled, spend
@@ -77,6 +80,32 @@ async def lock_writer_file(store):
     WriterFiles(Path(store.where)).announce("old")
     print("alive", flush=True)
     await asyncio.Event().wait()
+
+
+async def settle_and_exit(store):
+    """Take a hold, and on SIGTERM try briefly to settle it."""
+    workers.STOP_PATIENCE_S, told_to_exit = 0.1, asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told_to_exit.set)
+    held = await store.reserve(ask(Budget(tokens=100, name="team")))
+    print("holding", flush=True)
+    await told_to_exit.wait()
+    with suppress(TimeoutError):
+        await asyncio.wait_for(store.settle(held, settled(4)), 0.05)
+
+
+async def fill_the_disk(store):
+    """Settle with a long reply while no file may grow, and then make room."""
+    team = Budget(tokens=100, name="team")
+    lease, held = await open_chat(store), await store.reserve(ask(team))
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    room = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, room[1]))
+    settling = asyncio.create_task(store.settle(held, settled(4), Append(lease, 0, [b"reply" * 100_000])))
+    (refusal,) = await asyncio.gather(store.reserve(ask(team)), return_exceptions=True)
+    await asyncio.wait([settling], timeout=0.3)
+    print(type(refusal).__name__, "done" if settling.done() else "still waiting", sep="\n", flush=True)
+    resource.setrlimit(resource.RLIMIT_FSIZE, room)
+    await settling
 
 
 if __name__ == "__main__":
