@@ -241,6 +241,15 @@ async def test_an_older_server_may_restart_between_calls_and_announce_new_tools(
     assert "outcome of this call is unknown" in crashed.text and own.noted("calls").count("crash") == 1
 
 
+@on_both
+async def test_a_current_server_announces_new_tools_to_our_subscription(sim, own):
+    await own.up()
+    toolset = own.toolset()
+    await results(sim, toolset, Call("grow"))
+    await until(lambda: toolset._client._connection.tools_changed)
+    assert "grown" in [spec.name for spec in await toolset.discover()]
+
+
 async def test_a_late_server_holds_up_one_run_and_joins_when_it_can(sim, own, sqlite, monkeypatch):
     monkeypatch.setattr(client, "BRIEF_WAIT_S", 0.01)
     monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)

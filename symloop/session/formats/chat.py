@@ -12,11 +12,12 @@ from symloop.session.formats.parts import (
     data_url,
     media_from_url,
     objects_in,
+    parts_for_openai,
     plain_text,
     read_content,
     required,
+    result_from_openai,
     system_note,
-    tool_result,
     unknown_part,
 )
 
@@ -33,7 +34,9 @@ def read(given: Json) -> list[Message | ToolResult]:
         case "assistant":
             return [Message("assistant", tuple(_read_assistant(given)), "openai-chat")]
         case "tool":
-            return [tool_result(required(given, "tool_call_id", str), read_content(given, "content", _read_part))]
+            return [
+                result_from_openai(required(given, "tool_call_id", str), read_content(given, "content", _read_part))
+            ]
         case "system" | "developer":
             return [*system_note(read_content(given, "content", _read_part))]
     roles = "'user', 'assistant', 'tool', 'system' or 'developer'"
@@ -82,12 +85,13 @@ def write(message: Message) -> list[Json]:
     written: list[Json] = []
     said: list[Text | Media] = []
     for result in message.results:
-        text = "Error: " * result.is_error + result.text
+        texts = [part for part in result.content if isinstance(part, Text)]
         # A tool message holds only text, so its files follow in a message of the user's.
         if files := [part for part in result.content if isinstance(part, Media)]:
-            text = f"{text}\nThe files of this result follow in the next user message.".lstrip()
+            texts.append(Text("The files of this result follow in the next user message."))
             said += [Text(f"The files of the result of {result.call_id}:"), *files]
-        written.append({"role": "tool", "tool_call_id": result.call_id, "content": text})
+        content = _write_content(parts_for_openai(texts, is_error=result.is_error))
+        written.append({"role": "tool", "tool_call_id": result.call_id, "content": content})
     said += [block for block in message.blocks if isinstance(block, Text | Media)]
     return [*written, {"role": message.role, "content": _write_content(said)}] if said else written
 

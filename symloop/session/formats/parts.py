@@ -63,6 +63,23 @@ def tool_result(call_id: str, parts: Sequence[Text | Media], *, is_error: bool =
     return ToolResult(call_id, tuple(parts) or (Text("(no output)"),), is_error)
 
 
+def result_from_openai(call_id: str, parts: Sequence[Text | Media]) -> ToolResult:
+    """The reverse of `parts_for_openai`, so that a result is sent in the same bytes after an export and an import."""
+    match parts:
+        case [Text("Error:"), _, *_]:
+            return tool_result(call_id, parts[1:], is_error=True)
+        case [Text(text)] if text.startswith("Error: ") and text.removeprefix("Error: ").strip():
+            return tool_result(call_id, [Text(text.removeprefix("Error: "))], is_error=True)
+    return tool_result(call_id, parts)
+
+
+def parts_for_openai(parts: Sequence[Text | Media], *, is_error: bool) -> Sequence[Text | Media]:
+    """A result's parts. OpenAI's formats have no flag for an error, so the text says it."""
+    if not is_error:
+        return parts
+    return [Text(f"Error: {text}")] if (text := plain_text(parts)) else [Text("Error:"), *parts]
+
+
 def media_from_base64(encoded: str, media_type: str) -> Media:
     """An image or a PDF that a message holds."""
     try:

@@ -12,11 +12,12 @@ from symloop.session.formats.parts import (
     data_url,
     media_from_url,
     objects_in,
+    parts_for_openai,
     plain_text,
     read_content,
     required,
+    result_from_openai,
     system_note,
-    tool_result,
     unknown_part,
 )
 
@@ -33,7 +34,7 @@ def read(item: Json) -> list[Message | ToolResult]:
         case "message":
             return [*_read_message(item)]
         case kind if kind in _CLIENT_OUTPUTS:
-            return [tool_result(required(item, "call_id", str), _read_output(item))]
+            return [result_from_openai(required(item, "call_id", str), _read_output(item))]
         case kind if kind in _SETTINGS:
             return []
         case "item_reference" | "compaction":
@@ -106,9 +107,8 @@ def write(message: Message) -> list[Json]:
         return [item for block in message.blocks if (item := _write_model_item(block, is_native))]
     items: list[Json] = []
     for result in message.results:
-        text = plain_text(result.content)
-        parts = [Text("Error:"), *result.content] if result.is_error else result.content
-        output = "Error: " * result.is_error + text if text else [_write_part(part) for part in parts]
+        parts = parts_for_openai(result.content, is_error=result.is_error)
+        output = plain_text(parts) or [_write_part(part) for part in parts]
         items.append({"type": "function_call_output", "call_id": result.call_id, "output": output})
     if said := [block for block in message.blocks if isinstance(block, Text | Media)]:
         items.append({"role": message.role, "content": plain_text(said) or [_write_part(part) for part in said]})
