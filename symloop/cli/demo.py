@@ -78,20 +78,20 @@ def _compare(trials: dict[str, Trial]) -> None:
 
 
 async def _run_live(model: str, budget: Budget, as_json: bool) -> dict[str, Trial]:
-    from symloop.cli.view import Meter, View
+    from symloop.cli.view import SpendCounter, View
     from symloop.demo import Reader, audited
 
     note(f"An agent reads symloop's own source on {model}, for at most ${budget.usd:f}.", "bold")
-    meter = Meter()
-    view = View(meter, streams=False)
-    trial = await audited(Reader(model=model, subscribers=[meter, view.show]), budget)
+    spend = SpendCounter()
+    view = View(spend, streams=False)
+    trial = await audited(Reader(model=model, subscribers=[spend, view.show]), budget)
     result = trial.result
     if not as_json:
         view.answer(result.output)
         say()
         print_table(_COLUMNS, [[result.policy.name, *_figures(trial)]])
         say()
-        say(f"Outcome: {result.outcome}, after {plural(result.steps, 'iteration')}. Spent {meter}.")
+        say(f"Outcome: {result.outcome}, after {plural(result.steps, 'iteration')}. Spent {spend}.")
     return {result.policy.name: trial}
 
 

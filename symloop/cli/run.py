@@ -21,7 +21,7 @@ from symloop.errors import ConfigError, SessionError
 from symloop.runtime import run_blocking
 
 if TYPE_CHECKING:
-    from symloop.cli.conversation import Conversation
+    from symloop.cli.terminal_session import TerminalSession
 
 SessionOption = Annotated[
     str | None, typer.Option("--session", metavar="ID", help="A session to go on with, or start.")
@@ -50,16 +50,16 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Give an agent one prompt, or resume a session."""
-    from symloop.cli.conversation import Conversation
+    from symloop.cli.terminal_session import TerminalSession
 
     decisions = dict.fromkeys(approve or (), True) | dict.fromkeys(deny or (), False)
     if decisions and (prompt is not None or session is None):
         raise ConfigError("--approve and --deny resume a session. Give --session, and no prompt.")
     limit = None if budget is None else Budget(usd=budget, per="run")
-    talk = Conversation(
+    talk = TerminalSession(
         agent, session=session, user=user, budget=limit, cache=cache, model=model, store=store, as_json=as_json
     )
-    code = talk.turn(None if decisions else _prompt(prompt), decisions)
+    code = talk.turn(None if decisions else _prompt(prompt), decisions, is_last=True)
     if code is ExitCode.AWAITING_APPROVAL:
         talk.suggest_decisions()
     elif code is ExitCode.BUDGET_EXHAUSTED:
@@ -84,12 +84,12 @@ def chat(
     as_json: JsonOption = False,
 ) -> None:
     """Talk to an agent, keeping its cache warm as you type."""
-    from symloop.cli.conversation import Conversation
+    from symloop.cli.terminal_session import TerminalSession
 
     if not (agent or model):
         raise ConfigError("There is nobody to talk to. Name an agent as module:Name, or give --model.")
     limit = None if budget is None else Budget(usd=budget, per="session")
-    talk = Conversation(
+    talk = TerminalSession(
         agent, session=session, user=user, budget=limit, cache=cache, model=model, store=store, as_json=as_json
     )
     held = AsyncExitStack()
@@ -102,8 +102,9 @@ def chat(
         code = ExitCode.INTERRUPTED
     finally:
         run_blocking(held.aclose())
-    if talk.meter.refreshes:
-        note(f"Spent {talk.meter}, with {plural(talk.meter.refreshes, 'keep-alive')}.", "dim")
+        talk.settle_stopped_calls()
+    if talk.spend.refreshes:
+        note(f"Spent {talk.spend}, with {plural(talk.spend.refreshes, 'keep-alive')}.", "dim")
     if code is ExitCode.AWAITING_APPROVAL:
         talk.suggest_decisions()
     else:
@@ -111,7 +112,7 @@ def chat(
     raise typer.Exit(code)
 
 
-def _chat_in_terminal(talk: Conversation, must_exist: bool) -> ExitCode:
+def _chat_in_terminal(talk: TerminalSession, must_exist: bool) -> ExitCode:
     note("Ctrl-C stops a turn and /resume goes on with it. Ctrl-D or /exit leaves.", "dim")
     code = ExitCode.DONE
     try:
@@ -139,7 +140,7 @@ def _chat_in_terminal(talk: Conversation, must_exist: bool) -> ExitCode:
     return code
 
 
-def _chat_from_pipe(talk: Conversation) -> ExitCode:
+def _chat_from_pipe(talk: TerminalSession) -> ExitCode:
     """A turn for each line. Later lines count on earlier answers, so the first turn without one is the last."""
     with _reading_stdin():
         while line := sys.stdin.readline(MAX_TEXT_CHARS + 2):

@@ -16,8 +16,8 @@ from symloop.session import Approval
 _BRIEF_CHARS = 160
 
 
-class Meter:
-    """A subscriber, so it also sees what no stream does: keep-alives between turns, and the end of a cancelled call."""
+class SpendCounter:
+    """Totals what is charged. As a subscriber it also sees what no stream does, such as keep-alives between turns."""
 
     def __init__(self) -> None:
         self.spent = self.uncertain = NOTHING
@@ -29,6 +29,7 @@ class Meter:
                 self.uncertain = self.uncertain.plus(amount)
             case events.CallFinished():
                 self.spent = self.spent.plus(event.charged)
+                self.uncertain = self.uncertain.plus(event.unconfirmed)
                 self.refreshes += event.purpose == "refresh"
 
     def __str__(self) -> str:
@@ -39,8 +40,8 @@ class Meter:
 class View:
     """Streamed text can be taken back, and a pipe cannot. So only a terminal gets it, and a pipe gets the result."""
 
-    def __init__(self, meter: Meter, *, streams: bool) -> None:
-        self._meter = meter
+    def __init__(self, spend: SpendCounter, *, streams: bool) -> None:
+        self._spend = spend
         self._stdout = sys.stdout
         self._streams = streams and sys.stdout.isatty()
         self._deltas: list[str] = []
@@ -93,8 +94,8 @@ class View:
     def _describe(self, event: events.Event) -> tuple[str, str]:
         match event:
             case events.CallFinished():
-                spend = "; ".join(dict.fromkeys(map(_against, event.balances))) or f"{self._meter} so far"
-                return f"{_usage(event)}, {dollars(event.charged.usd)} | {spend}", "dim"
+                totals = "; ".join(dict.fromkeys(map(_against, event.balances))) or f"{self._spend} so far"
+                return f"{_usage(event)}, {dollars(event.charged.usd)} | {totals}", "dim"
             case events.CallFailed():
                 charge = f"up to {dollars(event.uncertain.usd)}" if event.uncertain.tokens else "nothing"
                 return f"{event.model} failed ({event.kind}); {charge} is charged", "yellow"
@@ -113,6 +114,8 @@ class View:
                 return event.message, "dim"
             case events.EpochStarted():
                 return f"The cache starts again ({event.reason}), at {dollars(event.cost)}", "yellow"
+            case events.HistoryEdited():
+                return f"Parts of {len(event.messages)} earlier messages are set aside ({event.reason})", "yellow"
             case events.BudgetWarning():
                 return f"The {event.balance.label} is running out: {_against(event.balance)}", "yellow"
             case events.HoldExceeded():

@@ -13,7 +13,7 @@ from symloop.reporting import Reporter
 from symloop.usage import Usage
 
 # Tokens come in bursts, so the top speed says little about a very short time.
-_CLOCK_MARGIN_S = 1.0
+_BURST_TOKENS = 64
 
 
 class ReplyProgress:
@@ -60,4 +60,4 @@ class ReplyProgress:
 
     def most_output_tokens(self, elapsed_s: float, rules: Rules) -> int:
         """The most that the model can have written by now, hidden reasoning included."""
-        return max(self._chars, math.ceil((elapsed_s + _CLOCK_MARGIN_S) * rules.top_output_tokens_per_s))
+        return max(self._chars, math.ceil(elapsed_s * rules.top_output_tokens_per_s)) + _BURST_TOKENS

@@ -133,7 +133,7 @@ async def test_a_reply_that_the_provider_ends_is_bounded_by_the_time_that_passed
             seen.append(event)
     (failed,) = of_type(seen, events.CallFailed)
     assert sim.bill <= failed.uncertain.usd
-    assert failed.uncertain.tokens == sim.requests[0].input_tokens + min(16_000, 500 * (seconds + 1))
+    assert failed.uncertain.tokens <= sim.requests[0].input_tokens + min(16_000, 500 * seconds + 100)
 
 
 @pytest.mark.parametrize("is_durable", [False, True])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import shlex
 import sys
 from collections.abc import Mapping
-from contextlib import aclosing, redirect_stdout
+from contextlib import aclosing, redirect_stdout, suppress
 from typing import Any
 
 from symloop import events
@@ -19,13 +19,15 @@ from symloop.cache import CachePolicy
 from symloop.cli.common import ExitCode, default_store, load_agent
 from symloop.cli.explain import miss_json
 from symloop.cli.terminal import ask, drop_typed_ahead, note, plural, print_error, print_json
-from symloop.cli.view import Meter, View, approval_json, jsonable, show_in_full
+from symloop.cli.view import SpendCounter, View, approval_json, jsonable, show_in_full
 from symloop.config import UserPrompt
 from symloop.errors import SymloopError
+from symloop.metering import finish_abandoned_calls
 from symloop.results import Outcome, Result
 from symloop.runtime import Decisions, run_blocking
 from symloop.session import Approval, Session
 
+_WAIT_AT_EXIT_S = 1
 _ENDINGS = {
     Outcome.DONE: "Done",
     Outcome.BUDGET_EXHAUSTED: "The budget is spent",
@@ -40,7 +42,9 @@ _ENDINGS = {
 }
 
 
-class Conversation:
+class TerminalSession:
+    """The turns of one `symloop run` or `symloop chat`."""
+
     def __init__(
         self,
         target: str | None,
@@ -54,12 +58,12 @@ class Conversation:
         as_json: bool,
     ) -> None:
         agent = load_agent(target) if target else Agent(name="chat")
-        self.meter = Meter()
+        self.spend = SpendCounter()
         self.store = default_store(store, agent)
         self.agent = agent.replace(
             model=agent.model if model is None else model,
             store=self.store,
-            subscribers=[*agent.subscribers, self.meter],
+            subscribers=[*agent.subscribers, self.spend],
         )
         self.session: Session | str | None = session
         self.user = user
@@ -68,7 +72,7 @@ class Conversation:
         self._budget = budget
         self._cache = CachePolicy.of(cache)
         self._as_json = as_json
-        self._view = View(self.meter, streams=not as_json)
+        self._view = View(self.spend, streams=not as_json)
         self._results: list[Result] = []
         # A PostgreSQL URL may hold a password, so the reader fills it in.
         shown_store = store if store is None or store.startswith("sqlite:") else "URL"
@@ -76,9 +80,9 @@ class Conversation:
         self._target = [target] if target else []
         self._options = [word for option, value in given.items() if value for word in (option, value)]
 
-    def turn(self, prompt: UserPrompt | None, decisions: Decisions | None = None) -> ExitCode:
+    def turn(self, prompt: UserPrompt | None, decisions: Decisions | None = None, *, is_last: bool = False) -> ExitCode:
         """Run until the agent has answered or cannot go on, and say how it ended."""
-        self._results, spent, uncertain = [], self.meter.spent, self.meter.uncertain
+        self._results, spent, uncertain = [], self.spend.spent, self.spend.uncertain
         try:
             result = self._run(prompt, decisions)
             while self.can_ask and result.approvals and (decisions := _ask_about(result.approvals)):
@@ -86,18 +90,25 @@ class Conversation:
             code, ending = ExitCode[result.outcome.name], self._finish(result)
         except KeyboardInterrupt as interrupt:
             self._view.end_line()
-            note(f"Interrupted. Spent {self.meter}.", "yellow")
+            if is_last:
+                self.settle_stopped_calls()
+            note(f"Interrupted. Spent {self.spend}.", "yellow")
             code, ending = ExitCode.of(interrupt), {"outcome": "interrupted", "output": None}
         except SymloopError as error:
             print_error(error)
             code, ending = ExitCode.of(error), {"outcome": "error", "output": None, "error": str(error)}
         if self._as_json:
             cost = {
-                "cost_usd": self.meter.spent.plus(spent, -1).usd,
-                "uncertain_usd": self.meter.uncertain.plus(uncertain, -1).usd,
+                "cost_usd": self.spend.spent.plus(spent, -1).usd,
+                "uncertain_usd": self.spend.uncertain.plus(uncertain, -1).usd,
             }
             print_json(ending | {"session": self.session and str(self.session), "user": self.user} | cost)
         return code
+
+    def settle_stopped_calls(self) -> None:
+        """The process is about to end. Give the replies that Ctrl-C cut short a moment, and charge the rest in full."""
+        with suppress(KeyboardInterrupt):
+            run_blocking(finish_abandoned_calls(within_s=_WAIT_AT_EXIT_S))
 
     def suggest(self, lead: str, command: str, *extra: str) -> None:
         """Show a command that goes on with this session, if there is one to go on with."""
@@ -140,7 +151,7 @@ class Conversation:
                 show_in_full(approval.call)
         steps = sum(each.steps for each in self._results)
         style = "dim" if result.outcome is Outcome.DONE else "yellow"
-        note(f"{_ENDINGS[result.outcome]} after {plural(steps, 'step')}. Spent {self.meter}.", style)
+        note(f"{_ENDINGS[result.outcome]} after {plural(steps, 'step')}. Spent {self.spend}.", style)
         return {
             "outcome": result.outcome,
             "output": jsonable(result.output),
