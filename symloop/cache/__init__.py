@@ -1,4 +1,7 @@
-"""Cache decisions: where markers go, when an entry is refreshed, and why a read missed. No I/O and no clock."""
+"""Cache decisions: where markers go, when an entry is refreshed, what is cleared, and why a read missed.
+
+Nothing here does I/O or reads a clock. Start with planner.py, which has the theory of operation.
+"""
 
 from symloop.cache.driver import CacheDriver, Learning
 from symloop.cache.entries import Entry
@@ -10,6 +13,7 @@ from symloop.cache.plan import Plan
 from symloop.cache.planner import Planner
 from symloop.cache.policy import CachePolicy, Policy, Source, learn, resolve_policy
 from symloop.cache.strategy import Strategy, describe_strategy, find_strategy, register_strategy, strategy_names
+from symloop.cache.trimming import STUB_TOKENS, Clearable, ClearWhenItPays, History, TrimPolicy, as_trim_policy
 from symloop.cache.waits import (
     IDLE_LIMIT_S,
     REFRESH_MARGIN_S,
@@ -29,11 +33,15 @@ __all__ = [
     "AUTOMATIC",
     "IDLE_LIMIT_S",
     "REFRESH_MARGIN_S",
+    "STUB_TOKENS",
     "Block",
     "CacheDriver",
     "CachePolicy",
     "Cause",
+    "ClearWhenItPays",
+    "Clearable",
     "Entry",
+    "History",
     "Layout",
     "Learning",
     "Marker",
@@ -53,10 +61,12 @@ __all__ = [
     "Rules",
     "Source",
     "Strategy",
+    "TrimPolicy",
     "Wait",
     "WaitBegan",
     "WaitEnded",
     "WaitKind",
+    "as_trim_policy",
     "describe_strategy",
     "find_strategy",
     "learn",

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from symloop.cache.digests import RequestDigests, head_blocks
-from symloop.cache.entries import Entry
+from symloop.cache.entries import Entry, can_read
 from symloop.cache.markers import Markers
 from symloop.cache.misses import Cause, Miss
 from symloop.cache.outline import Outline
 from symloop.cache.plan import Plan
 from symloop.cache.state import PlannerState
-from symloop.models import ttl_seconds
 from symloop.usage import Usage
 
 # Providers count the same prefix a few tokens differently from one request to the next.
@@ -58,6 +57,8 @@ def _what_changed(before: PlannerState, outline: Outline, shared: int) -> tuple[
     if before.last.was_summary:
         return Cause.COMPACTED, "the history was replaced by its summary"
     number = shared - outline.head_count + 1
+    if before.was_cleared:
+        return Cause.CLEARED, f"old tool results were cleared, from block {number} of the messages on"
     if shared == len(outline):
         return Cause.MESSAGE_CHANGED, f"the messages were cut before block {number}"
     return Cause.MESSAGE_CHANGED, f"block {number} of the messages ({outline.blocks[shared].kind}) differs"
@@ -101,7 +102,7 @@ def _why_unread(
     if now >= entry.expires_at:
         return Cause.EXPIRED, f"unused for {now - entry.used_at:,.0f} s, with a TTL of {entry.ttl}"
     beyond = [ttl for index, ttl in markers if index >= entry.index]
-    if beyond and all(ttl_seconds(ttl) > ttl_seconds(entry.ttl) for ttl in beyond):
+    if beyond and not any(can_read(rules, ttl, entry) for ttl in beyond):
         return Cause.TTL_RAISED, f"the {entry.ttl} entry was written again for {beyond[0]}"
     if hit is None or hit.index < entry.index:
         return Cause.BEYOND_LOOKBACK, f"no marker looks back as far as the entry at block {entry.index + 1}"

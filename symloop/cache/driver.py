@@ -1,7 +1,8 @@
 """The order in which a planner is called. Live calls and replay both go through here, so they cannot drift apart.
 
-For each request: `plan`, then `record` once it has succeeded, then `wait`. While the wait lasts, `refresh_at` says
-when to ask `wants_refresh`. A refresh is a request like any other, but no new wait begins after it.
+For each step: `clear` if the run is trimmed, then `plan`, then `record` once it has succeeded, then `wait`. While the
+wait lasts, `refresh_at` says when to ask `wants_refresh`. A refresh is planned and recorded like any other request, but
+no new wait begins after it.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from symloop.cache.outline import Outline
 from symloop.cache.plan import Plan
 from symloop.cache.planner import Planner
 from symloop.cache.policy import Policy, learn
+from symloop.cache.trimming import Clearable, TrimPolicy
 from symloop.cache.waits import Observation, WaitKind
 from symloop.messages import Purpose
 from symloop.usage import Usage
@@ -42,6 +44,13 @@ class CacheDriver:
     learning: Learning
     refreshable: frozenset[WaitKind] = frozenset()
     """The waits during which the caller is able to send a refresh."""
+    trim: TrimPolicy | None = None
+    chance_of_next: float | None = None
+    """The chance that the conversation promptly sends another request, where the caller knows it."""
+
+    def clear(self, outline: Outline, now: float) -> tuple[Clearable, ...]:
+        """The blocks that the caller must now replace with stubs, oldest first. It is usually none."""
+        return self.planner.clear(outline, self.trim, now=now) if self.trim else ()
 
     def plan(
         self,
@@ -64,10 +73,12 @@ class CacheDriver:
             refresh=self.refreshable,
             lasting=lasting,
             purpose="step" if purpose == "closing" else purpose,
+            is_trimmed=self.trim is not None,
+            chance_of_next=self.chance_of_next,
         )
         if not plan.entries:
             # Told before the request is sent, conversations that start together learn that they share a prefix.
-            self.planner.open(outline, plan, now)
+            self.planner.open(outline, plan, now, self.learning.learned)
             self._learn()
         return plan
 

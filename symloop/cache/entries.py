@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from symloop.cache.markers import Markers
 from symloop.cache.outline import Outline
-from symloop.models import ttl_seconds
+from symloop.models import Rules, ttl_seconds
 
 _MAX_ENTRIES = 8
 
@@ -27,16 +27,21 @@ class Entry(NamedTuple):
         return self.used_at + ttl_seconds(self.ttl)
 
 
+def can_read(rules: Rules, marker_ttl: str | None, entry: Entry) -> bool:
+    """Whether a marker's TTL lets it read the entry. A longer one is counted on only where the rules say so."""
+    return rules.long_ttl_reads_short_entry or ttl_seconds(marker_ttl) <= ttl_seconds(entry.ttl)
+
+
 def expected_hit(
     outline: Outline, entries: Sequence[Entry], markers: Markers, *, has_automatic: bool, now: float
 ) -> Entry | None:
-    """The deepest entry that a request should read. A longer TTL is never counted on to read a shorter one."""
+    """The deepest entry that a request should read."""
     # From its own marker, a provider that writes unasked also checks the end of each earlier message.
     sees_all_earlier = has_automatic and outline.model.rules.implicit_writes
     for entry in reversed(entries):
         for index, ttl in markers if entry.expires_at > now else ():
             is_in_reach = index >= entry.index if sees_all_earlier else outline.finds(index, entry.index)
-            if is_in_reach and ttl_seconds(ttl) <= ttl_seconds(entry.ttl):
+            if is_in_reach and can_read(outline.model.rules, ttl, entry):
                 return entry
     return None
 

@@ -67,6 +67,8 @@ class Layout:
     pace: Pace
     learned: Any
     """What the strategy's `learn` last returned; None at first."""
+    chance_of_next: float | None = None
+    """The chance that the conversation promptly sends another request, where the caller knows it."""
 
     @property
     def rules(self) -> Rules:

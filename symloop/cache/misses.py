@@ -20,6 +20,7 @@ class Cause(StrEnum):
     MESSAGE_CHANGED = "message_changed"
     MODEL_CHANGED = "model_changed"
     COMPACTED = "compacted"
+    CLEARED = "cleared"
     TTL_RAISED = "ttl_raised"
     EXPIRED = "expired"
     BEYOND_LOOKBACK = "beyond_lookback"

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import copy
+from bisect import bisect_left
 from collections.abc import Mapping
 from hashlib import blake2b
+from operator import attrgetter
 from typing import NamedTuple
 
 from symloop.models import BlockKind, Model
 
+_INDEX = attrgetter("index")
 _HEAD = ("tool", "instructions")
 _TOOL_TRAFFIC = ("tool_use", "tool_result")
 _SENT_TOGETHER = ("user", "tool_result")
+# A smaller block would gain too little from being replaced by a stub.
+_LARGE_TOKENS = {"tool_result": 100, "tool_use": 200}
 
 
 class Block(NamedTuple):
@@ -51,6 +56,10 @@ class Outline:
         """The markable blocks that end a message, with no tool call unanswered. One joins when the next is added."""
         self.turns: list[Block] = []
         """The first block of each of the user's messages."""
+        self.tool_turn_starts: list[int] = []
+        """For each reply that has tool results, the index of its first call, or else of its first result."""
+        self.large_tool_blocks: list[Block] = []
+        """The calls and results that trimming could clear."""
         self.tool_count = 0
         self.head_count = 0
         """How many blocks are tools or instructions, which together are the request's *head*."""
@@ -118,15 +127,21 @@ class Outline:
             self.markable.append(block)
         if kind == "user" and not same_kind:
             self.turns.append(block)
+        elif kind in _TOOL_TRAFFIC:
+            if _starts_turn(last, kind):
+                self.tool_turn_starts.append(index)
+            if tokens >= _LARGE_TOKENS[kind]:
+                self.large_tool_blocks.append(block)
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` blocks."""
         if length >= len(self.blocks):
             return
         del self.blocks[length:]
-        for blocks, stop in ((self.markable, length), (self.turns, length), (self.boundaries, length - 1)):
-            while blocks and blocks[-1].index >= stop:
-                blocks.pop()
+        del self.tool_turn_starts[bisect_left(self.tool_turn_starts, length) :]
+        del self.boundaries[bisect_left(self.boundaries, length - 1, key=_INDEX) :]
+        for blocks in (self.markable, self.turns, self.large_tool_blocks):
+            del blocks[bisect_left(blocks, length, key=_INDEX) :]
         self.tool_count = min(self.tool_count, length)
         self.head_count = min(self.head_count, length)
 
@@ -135,10 +150,16 @@ class Outline:
         twin = copy.copy(self)
         twin.blocks, twin.markable = self.blocks.copy(), self.markable.copy()
         twin.boundaries, twin.turns = self.boundaries.copy(), self.turns.copy()
+        twin.tool_turn_starts, twin.large_tool_blocks = self.tool_turn_starts.copy(), self.large_tool_blocks.copy()
         return twin
 
 
 _BEFORE_THE_FIRST = Block(index=-1, kind="other", tokens=0, end=0, position=0, markable=False, open_calls=0, digest="")
+
+
+def _starts_turn(last: Block, kind: BlockKind) -> bool:
+    """Whether a call or a result after this block belongs to a new reply."""
+    return kind == "tool_use" if last.kind == "tool_result" else not last.open_calls
 
 
 def _open_calls(last: Block, kind: BlockKind) -> int:

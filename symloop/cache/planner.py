@@ -8,7 +8,7 @@ after its last use, and is read by a later request that starts with the same blo
 blocks further on. The provider never says which entries it has. So the planner keeps a belief about them, and
 corrects it from the tokens that each reply reports as read and written.
 
-For each request:
+For each request, after `clear` has said what trimming takes out of it:
 
 1. `plan` compares the request with the last one, keeps the entries that can still be read, shows them to the strategy
    in a `Layout`, and checks the markers that it gets back. It changes nothing, since the attempt may fail.
@@ -37,6 +37,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from symloop.cache.clearing import cleared_turns, decide_clearing, find_anchor, with_anchor
 from symloop.cache.diagnosis import find_miss
 from symloop.cache.entries import entries_after, expected_hit
 from symloop.cache.last_request import cached_tokens
@@ -49,26 +50,15 @@ from symloop.cache.plan import Plan
 from symloop.cache.policy import Policy, learned_by
 from symloop.cache.snapshots import read_snapshots, write_snapshot
 from symloop.cache.state import CurrentWait, PlannerState
-from symloop.cache.waits import (
-    IDLE_LIMIT_S,
-    REFRESH_MARGIN_S,
-    Observation,
-    Opened,
-    Pace,
-    Pause,
-    Wait,
-    WaitBegan,
-    WaitEnded,
-    WaitKind,
-)
+from symloop.cache.trimming import Clearable, TrimPolicy
+from symloop.cache.waiting import end_wait, is_worth_refreshing, refresh_time
+from symloop.cache.waits import Observation, Opened, WaitBegan, WaitKind
 from symloop.messages import Purpose
-from symloop.models import ttl_seconds
 from symloop.usage import Usage
 
-_MAX_PAUSES = 24
 _MAX_OBSERVATIONS = 1000
-# For a strategy with no `refresh` of its own. A tool nearly always returns, and a person often does not.
-_USER_REFRESHES = 4
+# With fewer, the strategy needs them all: one to write, and one to keep the last entry in reach.
+_SLOTS_FOR_AN_ANCHOR = 3
 
 
 class Planner:
@@ -77,6 +67,7 @@ class Planner:
     def __init__(self, state: PlannerState | None = None) -> None:
         self._state = state or PlannerState()
         self._has_opened = False
+        self._learned_at_opening: Mapping[str, Any] | None = None
         self._observations: list[Observation] = []
 
     def snapshot(self, full: bool = False) -> dict[str, Any]:
@@ -87,6 +78,14 @@ class Planner:
     def restore(cls, snapshots: Iterable[Mapping[str, Any]]) -> Planner:
         """From snapshots, oldest first. What is missing or cannot be read may cost a miss, and never raises."""
         return cls(read_snapshots(snapshots))
+
+    def clear(self, outline: Outline, policy: TrimPolicy, *, now: float) -> tuple[Clearable, ...]:
+        """The blocks to replace with stubs before this request is planned. They are not offered again."""
+        return decide_clearing(self._state, outline, policy, now)
+
+    def expect_clearing(self) -> None:
+        """Blocks were cleared after the last snapshot, so that is the cause if the next request misses."""
+        self._state.was_cleared = True
 
     def plan(
         self,
@@ -100,6 +99,8 @@ class Planner:
         refresh: frozenset[WaitKind] = frozenset(),
         lasting: int | None = None,
         purpose: Purpose = "step",
+        is_trimmed: bool = False,
+        chance_of_next: float | None = None,
     ) -> Plan:
         """Place markers beside the caller's own. Blocks after the first `lasting` will not be sent again."""
         state, last = self._state, self._state.last
@@ -108,12 +109,18 @@ class Planner:
         shared = state.digests.count_shared(outline)
         standing = min(shared, lasting)
         readable = standing if outline.settings == state.digests.settings else min(standing, outline.head_count)
+        slots = outline.model.rules.slots - len(callers)
+        wants_anchor = is_trimmed and purpose == "step" and slots >= _SLOTS_FOR_AN_ANCHOR
+        anchor = find_anchor(state, outline, shared) if wants_anchor else None
+        if self._learned_at_opening is not None:
+            # This is a retry. What has been learned since includes its first attempt, which is no other conversation.
+            learned = self._learned_at_opening
         layout = Layout(
             _outline=outline,
             _length=lasting,
             _scale=last.scale,
             _too_short_through=-1 if last.cached_tokens else min(last.last_marked, shared - 1),
-            slots=outline.model.rules.slots - len(callers),
+            slots=slots if anchor is None else slots - 1,
             ttl=policy.ttl,
             tools_ttl=policy.tools_ttl,
             now=now,
@@ -121,12 +128,14 @@ class Planner:
             can_refresh=refresh if policy.refreshes else frozenset(),
             pace=state.pace,
             learned=learned_by(policy, learned),
+            chance_of_next=chance_of_next,
         )
         if purpose == "step":
             chosen = policy.strategy.place(layout, _markers_within(state.chosen, outline, standing))
         else:
             chosen = self._read_only_markers(layout, outline, standing, purpose) if policy.enabled else ()
         ours = check_placement(chosen, outline, policy, layout.slots)
+        ours = ours if anchor is None else with_anchor(ours, anchor)
         notices = limit_notices(layout, outline, policy) if purpose == "step" else []
         markers = join_markers(callers, ours, outline, notices) if callers else ours.copy()
         automatic = markers.pop().ttl if markers and markers[-1].index == AUTOMATIC else None
@@ -144,13 +153,13 @@ class Planner:
             lasting=lasting,
         )
 
-    def open(self, outline: Outline, plan: Plan, now: float) -> None:
-        """Take note of a conversation's first request. Any later call does nothing."""
+    def open(self, outline: Outline, plan: Plan, now: float, learned: Mapping[str, Any] | None = None) -> None:
+        """Take note of a conversation's first request, and of what was `learned` before it. Later calls do nothing."""
         if not (self._state.pace.steps or self._has_opened):
             digests = outline.shareable(plan.lasting)
             head = tuple([digest for index, digest in digests.items() if index < outline.head_count])
             self._observe(Opened(head=head, prompt=tuple(digests.values())[len(head) :], at=now))
-            self._has_opened = True
+            self._has_opened, self._learned_at_opening = True, None if learned is None else dict(learned)
 
     def record(self, outline: Outline, plan: Plan, usage: Usage | None, *, started_at: float) -> Miss | None:
         """Take note of a request that succeeded, and say why if it read less than it should have."""
@@ -169,7 +178,11 @@ class Planner:
                 pico = (usage and outline.model.cost(usage)) or state.last.refresh_pico
                 state.wait = wait._replace(refreshes=wait.refreshes + 1, spent_pico=wait.spent_pico + pico)
             return miss
-        self._end_wait(outline, plan, started_at)
+        self.open(outline, plan, started_at)
+        if ended := end_wait(state, outline, plan, started_at):
+            self._observe(ended)
+        state.cleared_turns, state.was_cleared = cleared_turns(state, outline, plan.shared), False
+        self._learned_at_opening = None
         state.digests.update(outline, plan.shared)
         state.last = state.last.followed_by(outline, plan, usage, started_at=started_at)
         state.may_refresh = plan.policy.refreshes
@@ -186,35 +199,11 @@ class Planner:
 
     def refresh_at(self) -> float | None:
         """When the entry that the last request left would have to be refreshed; None if it never will be."""
-        state = self._state
-        if not (state.may_refresh and state.wait and state.entries):
-            return None
-        due = state.entries[-1].expires_at - REFRESH_MARGIN_S
-        return due if due - state.last.started_at <= IDLE_LIMIT_S else None
+        return refresh_time(self._state)
 
     def wants_refresh(self, policy: Policy, *, now: float, learned: Mapping[str, Any] | None = None) -> bool:
-        """Whether to refresh now. One wait's refreshes never cost more than the rewrite that they would avoid."""
-        state, last, wait = self._state, self._state.last, self._state.wait
-        if not (wait and policy.refreshes and self.refresh_at() is not None and now < state.entries[-1].expires_at):
-            return False
-        price = max(last.refresh_pico, wait.spent_pico // max(1, wait.refreshes))
-        if not last.saving_pico or wait.spent_pico + price > last.saving_pico:
-            return False
-        decide = getattr(policy.strategy, "refresh", None)
-        if decide is None:
-            return wait.kind == "tool" or wait.refreshes < _USER_REFRESHES
-        question = Wait(
-            kind=wait.kind,
-            idle_s=now - last.started_at,
-            refreshes=wait.refreshes,
-            extends_s=ttl_seconds(state.entries[-1].ttl) - REFRESH_MARGIN_S,
-            price=price,
-            saving=last.saving_pico,
-            tokens=last.tokens,
-            pace=state.pace,
-            learned=learned_by(policy, learned),
-        )
-        return bool(decide(question))
+        """Whether to refresh now."""
+        return is_worth_refreshing(self._state, policy, now=now, learned=learned)
 
     def take_observations(self) -> list[Observation]:
         """What has happened since the last call, for a strategy to learn from."""
@@ -238,28 +227,6 @@ class Planner:
             markers = tuple(Marker(last.last_marked if index == AUTOMATIC else index, ttl) for index, ttl in placed)
             markers = _markers_within(list(dict.fromkeys(markers)), outline, standing)
         return markers[-layout.slots :] if layout.slots else ()
-
-    def _end_wait(self, outline: Outline, plan: Plan, now: float) -> None:
-        state, last, (steps, turns, pauses) = self._state, self._state.last, self._state.pace
-        self.open(outline, plan, now)
-        if steps and state.wait:
-            kind: WaitKind = "user" if state.wait.involved_user else "tool"
-            gap_s, ttls = max(0.0, now - last.started_at), outline.model.rules.ttls
-            repeated = self._fraction_repeated(outline, plan)
-            self._observe(WaitEnded(kind, last.tokens, state.pace, gap_s, repeated))
-            turns += kind == "user"
-            if repeated < 1 or (ttls and gap_s >= ttl_seconds(ttls[0])):
-                pauses = (*pauses, Pause(kind, round(gap_s), repeated))[-_MAX_PAUSES:]
-        state.pace, state.wait = Pace(steps + 1, turns, pauses), None
-
-    def _fraction_repeated(self, outline: Outline, plan: Plan) -> float:
-        """How much of the last request this one starts with."""
-        last = self._state.last
-        if outline.settings != self._state.digests.settings or not plan.shared:
-            return 0.0
-        if plan.shared >= last.lasting:
-            return 1.0
-        return min(1.0, round(outline.blocks[plan.shared - 1].end * last.scale / max(1, last.tokens), 2))
 
     def _observe(self, observation: Observation) -> None:
         self._observations.append(observation)

@@ -40,6 +40,7 @@ class _Hints(NamedTuple):
     pace: Pace
     wait: CurrentWait | None
     may_refresh: bool
+    cleared_turns: int = 0
 
 
 def write_snapshot(state: PlannerState, *, full: bool) -> dict[str, Any]:
@@ -54,6 +55,7 @@ def write_snapshot(state: PlannerState, *, full: bool) -> dict[str, Any]:
         "pace": {"steps": state.pace.steps, "turns": state.pace.turns, "pauses": _columns(state.pace.pauses)},
         "wait": state.wait and state.wait._asdict(),
         "may_refresh": state.may_refresh,
+        **({"cleared_turns": state.cleared_turns} if state.cleared_turns else {}),
     }
 
 
@@ -104,7 +106,7 @@ def _read_digests(digests: RequestDigests, saved: Mapping[str, Any]) -> None:
 
 
 def _read_hints(snapshot: Mapping[str, Any]) -> _Hints:
-    fields = {name: snapshot[name] for name in _Hints._fields}
+    fields = {name: snapshot[name] for name in _Hints._fields if name in snapshot}
     fields |= {name: _rows(snapshot[name]) for name in ("placed", "entries")}
     fields["chosen"] = fields["placed"] if snapshot["chosen"] is None else _rows(snapshot["chosen"])
     fields["pace"] = {**snapshot["pace"], "pauses": _rows(snapshot["pace"]["pauses"])}

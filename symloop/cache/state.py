@@ -37,3 +37,7 @@ class PlannerState:
     wait: CurrentWait | None = None
     may_refresh: bool = False
     """Whether the last request's policy allows refreshes, and none has missed since."""
+    cleared_turns: int = 0
+    """How many leading turns of tool calls trimming is done with."""
+    was_cleared: bool = False
+    """Whether blocks were cleared since the last request. It is not stored."""

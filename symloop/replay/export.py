@@ -40,7 +40,7 @@ class _Request(NamedTuple):
     def head(self) -> list[int]:
         """The sizes of the tools and the instructions, from the first request of an epoch."""
         guesses = [self.epoch.tools_tokens, self.epoch.instructions_tokens, *(size for _, size in self.added)]
-        return _shares(self.step.usage.input_tokens if self.step.usage else sum(guesses), guesses)[:2]
+        return share_out(self.step.usage.input_tokens if self.step.usage else sum(guesses), guesses)[:2]
 
 
 def to_trace(session_id: str, log: Sequence[Record]) -> dict[str, Any] | None:
@@ -57,7 +57,7 @@ def to_trace(session_id: str, log: Sequence[Record]) -> dict[str, Any] | None:
             blocks.clear()
             added[0] = (added[0][0], added[0][1] + max(0, request.guessed_head - smallest.guessed_head))
         if usage:
-            added = _fitted(blocks, added, max(0, usage.input_tokens - tools_tokens - system_tokens))
+            added = fit_sizes(blocks, added, max(0, usage.input_tokens - tools_tokens - system_tokens))
         steps.append({"keep": len(blocks), "append": added, **_circumstances(request, previous)})
         blocks += added[:-1] if request.step.purpose == "summary" else added
     first = requests[0].epoch
@@ -97,16 +97,16 @@ def _requests(log: Sequence[Record]) -> Iterator[_Request]:
         session.append(record)
 
 
-def _fitted(kept: list[Sized], added: list[Sized], tokens: int) -> list[Sized]:
+def fit_sizes(kept: list[Sized], added: list[Sized], tokens: int) -> list[Sized]:
     """Size the added blocks so that all come to `tokens`. Where the prompt shrank, take back kept ones first."""
     growth = tokens - sum(size for _, size in kept)
     while growth < 0:
         added = [kept.pop(), *added]
         growth += added[0][1]
-    return list(zip((kind for kind, _ in added), _shares(growth, [size for _, size in added]), strict=True))
+    return list(zip((kind for kind, _ in added), share_out(growth, [size for _, size in added]), strict=True))
 
 
-def _shares(total: int, weights: Sequence[int]) -> list[int]:
+def share_out(total: int, weights: Sequence[int]) -> list[int]:
     """Whole numbers in these proportions, which add up to `total` exactly."""
     whole = sum(weights) or 1
     return [end - start for start, end in pairwise(total * so_far // whole for so_far in accumulate([0, *weights]))]

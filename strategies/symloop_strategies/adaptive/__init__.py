@@ -134,6 +134,8 @@ def _read_points(layout: Layout, held: Markers) -> Iterator[int]:
 
 
 def _will_be_read(layout: Layout, habits: Habits, ttl: str) -> bool:
+    if layout.chance_of_next is not None:
+        return layout.chance_of_next >= _break_even(layout, layout.rules.ttls[0])
     if habits.was_read_lately(layout.pace.steps + 1):
         return True
     life_s = ttl_seconds(ttl)
@@ -157,7 +159,7 @@ def _choose_ttl(layout: Layout, habits: Habits) -> str:
         return min(entry.ttl, long, key=ttl_seconds)
     rates = layout.rates
     saving = rates.write_at(short) - rates.read
-    if short == long or saving <= 0 or not habits.pauses_are_known():
+    if short == long or saving <= 0 or layout.chance_of_next is not None or not habits.pauses_are_known():
         return short
     premium = (rates.write_at(long) - rates.write_at(short)) * (total - live)
     if entry and entry.ttl != long:
