@@ -11,7 +11,21 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from symloop.cli import budget, demo, explain, ledger, probe, replay, run, serve, sessions, simulate, strategies, worker
+from symloop.cli import (
+    budget,
+    demo,
+    explain,
+    ledger,
+    probe,
+    replay,
+    run,
+    serve,
+    sessions,
+    simulate,
+    spend,
+    strategies,
+    worker,
+)
 from symloop.cli.common import ExitCode
 from symloop.cli.terminal import print_error
 from symloop.errors import SymloopError
@@ -45,6 +59,7 @@ for command in (
     run.chat,
     explain.explain,
     replay.replay,
+    spend.spend,
     strategies.strategies,
     probe.probe,
     simulate.simulate,
