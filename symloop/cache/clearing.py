@@ -13,6 +13,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from operator import attrgetter
 
+from symloop.cache.layout import Layout
 from symloop.cache.markers import AUTOMATIC, Marker
 from symloop.cache.outline import Block, Outline
 from symloop.cache.state import PlannerState
@@ -75,13 +76,22 @@ def with_anchor(markers: list[Marker], anchor: int) -> list[Marker]:
     return markers
 
 
+def with_reader(markers: list[Marker], layout: Layout, slots: int) -> list[Marker]:
+    """After a clearing the anchor has moved on, so one more marker may be needed to read the entry at the old one."""
+    entry = layout.entries[-1] if layout.entries else None
+    if entry is None or any(index >= 0 and layout.finds(index, entry.index) for index, _ in markers):
+        return markers
+    # A marker inside what is read adds nothing to this request, so it can give up its slot.
+    kept = markers[1:] if len(markers) == slots and 0 <= markers[0].index < entry.index else markers
+    return with_anchor(kept, entry.index) if len(kept) < slots and layout.blocks[entry.index].markable else markers
+
+
 def _not_yet_cleared(state: PlannerState, outline: Outline, shared: int) -> Sequence[Block]:
     done = cleared_turns(state, outline, shared)
     if done == len(outline.tool_turn_starts):
         return ()
-    return outline.large_tool_blocks[
-        bisect_left(outline.large_tool_blocks, outline.tool_turn_starts[done], key=_INDEX) :
-    ]
+    blocks = outline.large_tool_blocks
+    return blocks[bisect_left(blocks, outline.tool_turn_starts[done], key=_INDEX) :]
 
 
 def _history(state: PlannerState, outline: Outline, now: float) -> History:

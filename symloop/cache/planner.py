@@ -37,7 +37,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from symloop.cache.clearing import cleared_turns, decide_clearing, find_anchor, with_anchor
+from symloop.cache.clearing import cleared_turns, decide_clearing, find_anchor, with_anchor, with_reader
 from symloop.cache.diagnosis import find_miss
 from symloop.cache.entries import entries_after, expected_hit
 from symloop.cache.last_request import cached_tokens
@@ -136,6 +136,8 @@ class Planner:
             chosen = self._read_only_markers(layout, outline, standing, purpose) if policy.enabled else ()
         ours = check_placement(chosen, outline, policy, layout.slots)
         ours = ours if anchor is None else with_anchor(ours, anchor)
+        if wants_anchor and state.was_cleared:
+            ours = with_reader(ours, layout, slots)
         notices = limit_notices(layout, outline, policy) if purpose == "step" else []
         markers = join_markers(callers, ours, outline, notices) if callers else ours.copy()
         automatic = markers.pop().ttl if markers and markers[-1].index == AUTOMATIC else None
