@@ -127,7 +127,7 @@ class Quote:
             session=labels.session,
             tags=labels.tags,
         )
-        return await outbox.save_with(partial(payer.store.reserve, wanted))
+        return await outbox.save_with(partial(payer.store.reserve, wanted, log_if_refused=terms.saves_if_refused))
 
     def _room_for(self, follow_up: FollowUp, tariff: Tariff, tokens: int, min_output_tokens: int) -> Amount:
         """What must stay free beyond this hold, so that the follow-up's own hold will fit."""

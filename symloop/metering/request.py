@@ -107,6 +107,8 @@ class Terms:
     waits_for_room: bool = True
     """Whether to wait when only other calls' holds are in the way."""
     follow_up: FollowUp | None = None
+    saves_if_refused: bool = True
+    """Whether the outbox is saved although no hold is granted."""
     reports_text: bool = True
     """Whether a streamed reply's text goes out as events."""
     on_arguments: Callable[[int, str, str], None] | None = None
