@@ -141,20 +141,24 @@ BUILT_IN_ROWS = (
         statuses=_MAY_OVERFLOW,
     ),
     ErrorRow(ErrorCause.REQUEST, message=r"(output|completion) tokens|max_\w*tokens", statuses=_BAD_REQUEST),
+    ErrorRow(ErrorCause.PASSING, message=r"rate.?limit|per min|please wait|try again in", statuses=(200, 500)),
+    ErrorRow(
+        ErrorCause.OVERFLOW,
+        message=_any_of(
+            r"tokens?[ _]limit|too many (input |prompt |total )*tokens|tokens?\b.{0,60}(exceed|> ?\d|too (long|large))",
+            r"(exceed|longer than|more than|greater than).{0,60}\btokens?\b|超[过出].{0,20}(长度|token)",
+        ),
+        statuses=_MAY_OVERFLOW,
+    ),
     _history("image", r"(?<![a-z])images?(?![a-z])|multimodal|vision model"),
     _history("image", r"support image input|image input is not supported", statuses=(200, 404, 500)),
     _history("document", r"(?<![a-z])(pdf|document)s?(?![a-z])"),
     _history("media", r"(?<![a-z])(media|file)s?(?![a-z])"),
     ErrorRow(
         ErrorCause.OVERFLOW,
-        message=_any_of(
-            r"tokens?[ _]limit|too many (input |prompt |total )*tokens|tokens?\b.{0,60}(exceed|> ?\d|too (long|large))",
-            r"(exceed|longer than|more than|greater than).{0,60}\btokens?\b|(prompt|input) length|string too long",
-            r"(prompt|input|text|message).{0,40}exceed.{0,40}(length|limit|size)|超[过出].{0,20}(长度|token)",
-        ),
+        message=r"(prompt|input) length|string too long|(prompt|input|text).{0,40}exceed.{0,40}(length|limit|size)",
         statuses=_BAD_REQUEST,
     ),
-    ErrorRow(ErrorCause.OVERFLOW, message=r"model token limit|too many (input|prompt) tokens", statuses=_MAY_OVERFLOW),
     ErrorRow(ErrorCause.OVERFLOW, statuses=(413,)),
     _history(
         "filtered",

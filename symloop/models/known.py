@@ -73,6 +73,7 @@ _FEATURES: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"^openai:gpt-[6-9]", {"appends_tools": True}),
     (r"^openrouter:|gpt-(3|4(-|$)|4o-2024-05)", {"strict_tools": "unsupported"}),
     (r"^bedrock:.*claude-opus-4-7", {"min_tokens": 4096}),
+    (r"claude-(opus|sonnet|fable|mythos)|gpt-[\d.]+-(sol|astra)", {"top_output_tokens_per_s": 300}),
     (r"-spark", {"top_output_tokens_per_s": Rules().top_output_tokens_per_s}),
 )
 # xAI's output limit counts only visible text, and nothing limits the rest. This is its default for a whole reply.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple, Protocol
 
 from symloop.messages import Reply
@@ -11,23 +11,17 @@ from symloop.models import Model
 from symloop.providers.wire import RequestHead, Wire
 from symloop.usage import Usage
 
-Chunk = bytes | memoryview
-
 
 class WireRequest(NamedTuple):
     """A request that is ready to send, with the facts that reading its reply needs."""
 
-    chunks: Sequence[Chunk] | bytes
+    body: bytes
     headers: Mapping[str, str]
     streamed: bool
     ttls: Collection[str] = ()
     """The TTLs at which the request's cache markers can write."""
     call_ids: Container[str] = ()
     """The ids of the tool calls in the request's history."""
-
-    @property
-    def body(self) -> bytes:
-        return self.chunks if isinstance(self.chunks, bytes) else b"".join(self.chunks)
 
 
 class Progress(Protocol):

@@ -71,12 +71,19 @@ class UsersClient(Account):
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._streams: WeakSet[Any] = WeakSet()
+        self._are_headers_checked = False
         self._closer: AsyncGenerator[None] | None = None
 
     def check(self, client: Any) -> None:
-        """Raise `ConfigError` if the client cannot be used in the running loop."""
+        """Raise an error if the client cannot send from the running loop."""
         if client.is_closed():
             raise ConfigError("The provider's client has been closed. Keep it open for as long as the agent runs.")
+        if not self._are_headers_checked:
+            strip_keys(client)
+            for name, value in client.default_headers.items():
+                if isinstance(value, str) and not re.fullmatch(r"[\t -~]*", value):
+                    raise not_sent(f"The client's header {name} has a line break or a character that is not ASCII.")
+            self._are_headers_checked = True
         if self._loop not in (None, asyncio.get_running_loop()):
             raise ConfigError(
                 "The provider's client has connections in another event loop, and cannot be used in this one. Make a "

@@ -83,8 +83,6 @@ def error_from_exception(error: Exception, sdk: Any, request_body: bytes) -> Pro
     if isinstance(error, TimeoutError):
         return ProviderError("Request timed out.", kind="timeout", retryable=True)
     if isinstance(error, sdk.APIConnectionError):
-        if any(re.search(r"[\r\n\0]", value) for value in error.request.headers.values()):
-            return not_sent("One of the client's headers has a line break in it. Remove it.")
         return error_from_transport(error, error.request.url.host)
     if isinstance(error, sdk.APIStatusError):
         return error_from_response(error.status_code, error.response.headers, error.body or str(error), request_body)

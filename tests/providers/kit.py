@@ -1,6 +1,8 @@
 """What the providers' tests share."""
 
 import json
+import struct
+from collections import defaultdict
 
 import httpx2
 
@@ -68,3 +70,30 @@ def answering(*replies):
 def completion(finish_reason="stop", **message):
     choice = {"message": {"role": "assistant", **message}, "finish_reason": finish_reason}
     return {"choices": [choice], "usage": {"prompt_tokens": 50, "completion_tokens": 5}}
+
+
+def png(width, height):
+    """Enough of a PNG to be recognised and measured."""
+    return b"\x89PNG\r\n\x1a\n" + struct.pack(">I4sII", 13, b"IHDR", width, height) + bytes(16)
+
+
+class Heard:
+    """A `Progress` that keeps what it is told."""
+
+    def __init__(self):
+        self.words, self.thoughts, self.arguments, self.headers = "", "", defaultdict(str), None
+
+    def answered(self, headers):
+        self.headers = headers
+
+    def began(self, prompt_usage=None):
+        pass
+
+    def text(self, delta):
+        self.words += delta
+
+    def thinking(self, delta):
+        self.thoughts += delta
+
+    def tool_arguments(self, number, name, delta):
+        self.arguments[number, name] += delta

@@ -1,18 +1,20 @@
 """The clients that we make, against a loopback server."""
 
+import asyncio
 import gzip
 import json
 import socket
 
 import aiohttp
 import anthropic
+import openai
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from symloop import Agent, ConfigError, ProviderError
 from symloop.events import CallFailed
-from symloop.providers import Anthropic, connections
+from symloop.providers import Anthropic, OpenAI, connections
 from symloop.providers.connections import http_client
 from symloop.simulator import Fault
 from tests.kit import MODEL_ID, of_type
@@ -138,3 +140,52 @@ async def test_connections_have_tcp_keep_alive_and_claudes_streams_have_the_sdks
         await ask(Agent(model=Anthropic(MODEL_ID)), "Hi", streamed=streamed)
     assert options and all(options)
     assert read_limits_s == [600, 300]
+
+
+@pytest.mark.parametrize("given_as", ["variable", "argument", "client"])
+async def test_white_space_around_a_key_is_dropped(served, monkeypatch, given_as):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", " secret\r\n")
+    async with anthropic.AsyncAnthropic() as client:
+        settings = {"variable": {}, "argument": {"api_key": "secret\n"}, "client": {"client": client}}[given_as]
+        await Agent(model=Anthropic(MODEL_ID, **settings)).run("Hi")
+    assert served.requests[0].headers["authorization"] == "Bearer secret"
+
+
+@pytest.mark.parametrize("settings", [{"api_key": "sec\nret"}, {"default_headers": {"x-team": "sec\nret"}}])
+@pytest.mark.parametrize("http_client", [openai.DefaultAsyncHttpxClient, openai.DefaultAioHttpClient])
+async def test_a_request_that_cannot_leave_costs_nothing_and_is_not_retried(served, settings, http_client):
+    seen = []
+    async with openai.AsyncOpenAI(http_client=http_client(), **settings) as client:
+        with pytest.raises(ProviderError, match="was not sent") as failure:
+            await Agent(model=OpenAI("gpt-6.2-sol", client), subscribers=[seen.append]).run("Hi")
+    assert (failure.value.uncertain_cost, served.requests) == (0, [])
+    assert len(of_type(seen, CallFailed)) <= 1
+    assert "sec" not in str(failure.value)
+
+
+async def test_a_hook_that_fails_after_the_reply_leaves_the_call_charged(served):
+    async def fail(response):
+        raise ValueError("The hook is broken.")
+
+    async with openai.AsyncOpenAI(
+        http_client=openai.DefaultAsyncHttpxClient(event_hooks={"response": [fail]})
+    ) as client:
+        with pytest.raises(ProviderError) as failure:
+            await Agent(model=OpenAI("gpt-6.2-sol", client), max_attempts=1).run("Hi")
+    assert failure.value.uncertain_cost > served.bill > 0
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_users_client_works_in_one_event_loop_after_another(served, streamed):
+    agent = Agent(model=Anthropic(MODEL_ID, anthropic.AsyncAnthropic()))
+    results = [asyncio.run(ask(agent, "Hi", streamed=streamed)) for _ in range(3)]
+    assert (len(served.requests), sum(result.cost for result in results)) == (3, served.bill)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_client_that_is_tied_to_its_first_event_loop_is_refused_in_the_next(served):
+    agent = Agent(model=Anthropic(MODEL_ID, anthropic.AsyncAnthropic(http_client=anthropic.DefaultAioHttpClient())))
+    asyncio.run(agent.run("Hi"))
+    with pytest.raises(ConfigError, match="client for each event loop"):
+        asyncio.run(agent.run("Hi"))
+    assert len(served.requests) == 1

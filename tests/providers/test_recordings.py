@@ -13,6 +13,7 @@ from symloop.messages import Message, Stop, Text, Thinking, ToolCall, ToolResult
 from symloop.providers import Anthropic, OpenAI, OpenAIChat, OpenRouter
 from symloop.providers.base import WireRequest
 from symloop.providers.wire import RequestHead, RequestTail
+from symloop.session.visible import VisibleMessages
 from tests.agent.test_stream_decoding import Deltas
 from tests.providers.kit import answering
 
@@ -28,7 +29,7 @@ async def decoded_streams(shared_data, protocol, kind):
     assert len(listed) == len(list((folder / protocol).glob("*.sse"))) > 5
     for entry in listed:
         body, deltas = (folder / entry["file"]).read_bytes(), Deltas()
-        reply = await kind(entry["model"], answering(body)[0]).send(WireRequest([b"{}"], {}, True), deltas)
+        reply = await kind(entry["model"], answering(body)[0]).send(WireRequest(b"{}", {}, True), deltas)
         assert (reply.stop, len(reply.message.calls)) == (Stop.TOOL_USE, entry["tool_calls"]), entry["file"]
         assert isinstance(reply.message.blocks[0], Thinking) == entry["thinking"], entry["file"]
         assert "".join(deltas.texts) == reply.message.text
@@ -96,7 +97,7 @@ def test_the_bound_covers_every_recorded_request_on_every_wire(shared_data, kind
         for request in [] if exchange["server_tools"] else exchange["requests"]:
             briefing, messages = neutral(request["body"])
             prompt = EncodedRequest(kind(request["body"]["model"]).wire(briefing))
-            prompt.follow(messages, len(messages))
+            prompt.follow(VisibleMessages(messages), len(messages))
             tail = prompt.wire.tail(RequestTail(messages[-1], 16, False, None, False, "c", None))
             json.loads(prompt.body((), tail))
             real, bound = parse(request["usage"]).input_tokens, prompt.totals[-1].bound_tokens

@@ -41,16 +41,16 @@ def read_message(response: dict[str, Any], platform: str, call_ids: Container[st
     blocks = with_new_ids(map(_block, response["content"]), call_ids, within_reply=False)
     output_tokens, container = usage.output_tokens if usage else 0, (response.get("container") or {}).get("id")
     message = Message("assistant", blocks, platform, output_tokens=output_tokens, container=container)
-    if stop is not Stop.REFUSED:
-        return Reply(message, stop, usage)
-    details = response.get("stop_details") or {}
+    details = (stop is Stop.REFUSED and response.get("stop_details")) or {}
     return Reply(
         message,
         stop,
         usage,
-        billed=bool(blocks or output_tokens) or details.get("category") in _BILLED_REFUSALS,
+        billed=stop is not Stop.REFUSED or bool(blocks or output_tokens) or details.get("category") in _BILLED_REFUSALS,
         refusal_category=details.get("category"),
         refusal_explanation=details.get("explanation"),
+        response_id=response.get("id"),
+        response_model=response.get("model"),
     )
 
 

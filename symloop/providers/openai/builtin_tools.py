@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,13 @@ def client_call(item: dict[str, Any]) -> ToolCall:
         name = "computer_use_preview"
     arguments = {field: item[field] for field in _CLIENT_CALLS[item["type"]] if item.get(field) not in (None, [])}
     return tool_call(item.get("call_id"), name, arguments, to_json(item))
+
+
+def detached(call: dict[str, Any]) -> dict[str, Any]:
+    """The call without its own id, which would need the reasoning that led to it. Two kinds must have some id."""
+    item = {name: value for name, value in call.items() if name != "id"}
+    prefix = {"computer_call": "cu", "local_shell_call": "lsh"}.get(call["type"])
+    return item | {"id": f"{prefix}_{hashlib.sha256(call['call_id'].encode()).hexdigest()[:32]}"} if prefix else item
 
 
 def client_output(call: dict[str, Any], result: ToolResult) -> tuple[dict[str, Any], list[Media]]:

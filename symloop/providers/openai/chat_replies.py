@@ -91,13 +91,14 @@ class CompletionAssembler:
         self._calls: list[dict[str, Any]] = []
         self._open_calls: dict[object, dict[str, Any]] = {}
         self._ending: dict[str, Any] = {}
-        self._billing: dict[str, Any] = {}
+        self._top_level: dict[str, Any] = {}
 
     def feed(self, chunk: dict[str, Any]) -> None:
         if chunk.get("usage"):  # Counts are cumulative: the last ones win.
-            self._billing["usage"] = chunk["usage"]
-        if chunk.get("service_tier"):
-            self._billing["service_tier"] = chunk["service_tier"]
+            self._top_level["usage"] = chunk["usage"]
+        for name in ("service_tier", "id", "model"):
+            if chunk.get(name):
+                self._top_level[name] = chunk[name]
         for choice in chunk.get("choices") or ():
             if not self._has_begun:
                 self._has_begun = True
@@ -157,7 +158,7 @@ class CompletionAssembler:
             {**call, "function": {"name": call["name"], "arguments": "".join(call["fragments"])}}
             for call in self._calls
         ]
-        return {**self._billing, "choices": [{**self._ending, "message": message}]}
+        return {**self._top_level, "choices": [{**self._ending, "message": message}]}
 
 
 def _continues(call: dict[str, Any], call_id: str | None, name: str, function: dict[str, Any]) -> bool:

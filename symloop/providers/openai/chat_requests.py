@@ -54,7 +54,7 @@ class ChatWire(OpenAIWire):
             return {"type": "image_url", "image_url": {"url": data_url(media)}}
         return {"type": "file", "file": pdf_file(media)}
 
-    def results(self, results: Sequence[ToolResult], calls: Message | None, *, stale: bool) -> list[Piece]:
+    def results(self, results: Sequence[ToolResult], calls: Message | None) -> list[Piece]:
         pieces, can_mark = [], self.can_mark(results)
         for result in results:
             texts = [part for part in result.content if isinstance(part, Text)]

@@ -27,6 +27,12 @@ def reply_of(
         usage = replace(usage, surcharges=(f"service_tier:{tier}",))
     output_tokens = usage.output_tokens if usage else 0
     message = Message("assistant", with_new_ids(blocks, request.call_ids), platform, output_tokens=output_tokens)
-    if refusal:
-        return Reply(message, Stop.REFUSED, usage, refusal_explanation=refusal)
-    return Reply(message, stop, usage, refusal_category="content_filter" if stop is Stop.REFUSED else None)
+    return Reply(
+        message,
+        Stop.REFUSED if refusal else stop,
+        usage,
+        refusal_category="content_filter" if stop is Stop.REFUSED else None,
+        refusal_explanation=refusal or None,
+        response_id=response.get("id"),
+        response_model=response.get("model"),
+    )

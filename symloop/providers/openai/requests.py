@@ -106,7 +106,7 @@ class OpenAIWire(Wire):
         """A replayed message goes back as it came. Any other is rebuilt from its text and calls."""
 
     @abstractmethod
-    def results(self, results: Sequence[ToolResult], calls: Message | None, *, stale: bool) -> list[Piece]:
+    def results(self, results: Sequence[ToolResult], calls: Message | None) -> list[Piece]:
         """The results of the calls in the message `calls`."""
 
     @abstractmethod
@@ -136,7 +136,7 @@ class OpenAIWire(Wire):
         elif change := HeadChange.in_message(message):
             pieces = [] if stale else self.change(change)
         else:
-            pieces = self.results(results, previous, stale=stale) if (results := message.results) else []
+            pieces = self.results(results, previous) if (results := message.results) else []
             parts = [*self.left_over(results), *(b for b in message.blocks if isinstance(b, Media) or _has_text(b))]
             follows_user = bool(pieces) or (previous is not None and previous.role == "user")
             if parts and follows_user and "alternating_roles" in self.model.rules.quirks:
@@ -262,4 +262,4 @@ def _has_text(block: object) -> bool:
 
 
 def _after(lead: bytes, pieces: list[Piece]) -> list[Piece]:
-    return [pieces[0]._replace(lead=lead), *pieces[1:]] if pieces else []
+    return [pieces[0]._replace(lead=lead + pieces[0].lead.removeprefix(b",")), *pieces[1:]] if pieces else []

@@ -27,7 +27,7 @@ class ResponsesWire(OpenAIWire):
         if (mode := nested(options, "reasoning").get("mode", "standard")) != "standard":
             raise unpriced(f"reasoning.mode:{mode}", self.model)
         options.setdefault("store", False)
-        self._has_builtin_tools = any(spec.native for spec in head.tools)
+        self._builtin_names = {spec.name for spec in head.tools if spec.native}
         if self.model.rules.slots:
             self.refresh_limits = (0, LEAST_OUTPUT_TOKENS) if self.model.rules.prewarm else (LEAST_OUTPUT_TOKENS,)
 
@@ -52,10 +52,8 @@ class ResponsesWire(OpenAIWire):
         update = [Piece("other", b",", json_bytes({"type": "configuration_update", "tools": tools}))] if tools else []
         return update + super().change(change)
 
-    def results(self, results: Sequence[ToolResult], calls: Message | None, *, stale: bool) -> list[Piece]:
-        builtin = {}
-        if self._has_builtin_tools and calls and calls.origin == self.model.platform and not stale:
-            builtin = self._builtin_calls(calls) if self._can_replay(calls) else {}
+    def results(self, results: Sequence[ToolResult], calls: Message | None) -> list[Piece]:
+        builtin = {call.id: self._builtin_item(call, calls) for call in calls.calls} if calls else {}
         pieces, left_over = [], list[Text | Media]()
         for result in results:
             if call := builtin.get(result.call_id):
@@ -74,17 +72,16 @@ class ResponsesWire(OpenAIWire):
                 )
         return pieces + self.message_pieces("tool_result", "user", left_over)
 
-    def _builtin_calls(self, message: Message) -> dict[str, dict[str, Any]]:
-        items = {call.id: parse_json(call.native) for call in message.calls if call.native}
-        return {
-            call_id: item | {"call_id": self.call_id(call_id)}
-            for call_id, item in items.items()
-            if builtin_tools.is_client_call(item)
-        }
+    def _builtin_item(self, call: ToolCall, message: Message) -> dict[str, Any] | None:
+        """The call's own item, if it is of a declared built-in tool. Any other call goes back as a function's."""
+        if not (call.name in self._builtin_names and call.native and message.origin == self.model.platform):
+            return None
+        item = parse_json(call.native) | {"call_id": self.call_id(call.id)}
+        return item if builtin_tools.is_client_call(item) else None
 
     def assistant(self, message: Message, *, is_replayed: bool) -> list[Piece]:
-        is_replayed, is_ours = is_replayed and self._can_replay(message), message.origin == self.model.platform
-        return [piece for block in message.blocks if (piece := self._item(block, is_ours, is_replayed))]
+        is_replayed = is_replayed and self._can_replay(message)
+        return [piece for block in message.blocks if (piece := self._item(block, message, is_replayed))]
 
     def _can_replay(self, message: Message) -> bool:
         """An item that keeps its id needs the reasoning that led to it, so they go back together or not at all.
@@ -96,16 +93,16 @@ class ResponsesWire(OpenAIWire):
             item and (self.options["store"] or item.get("encrypted_content") or item.get("content")) for item in items
         )
 
-    def _item(self, block: Block, is_ours: bool, is_replayed: bool) -> Piece | None:
+    def _item(self, block: Block, message: Message, is_replayed: bool) -> Piece | None:
+        is_ours = message.origin == self.model.platform
         match block:
+            case ToolCall() if builtin := self._builtin_item(block, message):
+                return Piece("tool_use", b",", json_bytes(builtin if is_replayed else builtin_tools.detached(builtin)))
             case ToolCall():
-                item = parse_json(block.native) if is_replayed and block.native else {"type": "function_call"}
-                if item["type"] != "function_call" and not self._has_builtin_tools:  # The model made the tool up.
-                    item = {"type": "function_call"}
-                item["call_id"] = self.call_id(block.id)
-                if item["type"] == "function_call":
-                    item |= {"name": portable_name(block.name), "arguments": arguments_text(block)}
-                return Piece("tool_use", b",", json_bytes(item))
+                item = parse_json(block.native) if is_replayed and block.native else {}
+                item = item if item.get("type") == "function_call" else {"type": "function_call"}
+                made = {"name": portable_name(block.name), "arguments": arguments_text(block)}
+                return Piece("tool_use", b",", json_bytes(item | {"call_id": self.call_id(block.id)} | made))
             case Text() if is_replayed and block.native:
                 return Piece("text", b",", block.native.encode(errors="replace"))
             case Text() if block.text.strip():

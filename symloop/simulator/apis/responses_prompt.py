@@ -70,7 +70,8 @@ class ResponsesReader:
 
     def _add(self, item: Json) -> None:
         prompt, kind, role = self._prompt, item.get("type", "message"), "assistant"
-        self._check_reasoning_came(item)
+        if not kind.endswith("_output"):
+            self._check_reasoning_came(item)
         if kind == "message":
             role = item["role"]
             self._add_message(role, item["content"])
