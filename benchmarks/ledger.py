@@ -29,10 +29,19 @@ ROUNDS, PAIRS_A_ROUND = 5, 2000
 
 async def call(store: Store, budget: Budget, run: str = "") -> None:
     pots = (budget.pot(Scope(run, "", None, store.durable), time.time()),)
-    ask = HoldRequest(
-        os.urandom(12).hex(), pots, "claude-sonnet-5-6", "step", PROMPT, OUTPUT_TOKEN, 4096, 256, NOTHING, _hash
+    request = HoldRequest(
+        id=os.urandom(12).hex(),
+        pots=pots,
+        model="claude-sonnet-5-6",
+        purpose="step",
+        fixed=PROMPT,
+        per_output_token=OUTPUT_TOKEN,
+        max_output_tokens=4096,
+        min_output_tokens=256,
+        keep_free=NOTHING,
+        request_hash=_hash,
     )
-    await store.settle(await store.reserve(ask), ENDING)
+    await store.settle(await store.reserve(request), ENDING)
 
 
 def _hash(output_tokens: int) -> str:

@@ -141,9 +141,8 @@ async def delete(
         if as_json:
             print_json({"deleted": deleted, "user": user})
         else:
-            say(
-                f"Deleted {plural(deleted, 'session')}{' and the preferences' if every else ''}. Charges stay in the ledger."
-            )
+            what = plural(deleted, "session") + (" and the user's preferences" if every else "")
+            say(f"Deleted {what}. Charges stay in the ledger.")
         return
     if not await Sessions(await existing_store(store)).delete(session, user=user):
         raise SessionError(f"There is no session {session!r}. One that has a user needs that --user.")

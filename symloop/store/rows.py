@@ -143,7 +143,7 @@ def session_key(owner: str, session_id: str) -> str:
 
 def encode_row(row: tuple[Any, ...]) -> str:
     """A row as it is stored."""
-    return to_json({"v": FORMAT, **_fields_of(row)})
+    return to_json(_add_fields({"v": FORMAT}, row))
 
 
 def decode_row(key: str, stored: str, kind: type[Row]) -> Row:
@@ -158,10 +158,10 @@ def decode_row(key: str, stored: str, kind: type[Row]) -> Row:
         raise StoreError(f"The store's row {key!a} is damaged. Restore the database from a backup.") from None
 
 
-def _fields_of(row: Any) -> dict[str, Any]:
-    fields: dict[str, Any] = row._asdict()
+def _add_fields(fields: dict[str, Any], row: Any) -> dict[str, Any]:
+    fields.update(zip(row._fields, row, strict=True))
     for name in _nested_types(row.__class__):
-        fields[name] = _fields_of(fields[name])
+        fields[name] = _add_fields({}, fields[name])
     return fields
 
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from symloop.budget import Balance
 from symloop.budget.pot_keys import window_of
 from symloop.store.backends import spend_table
 from symloop.store.backends.backend import Figures, SpendKey, Transaction
-from symloop.store.rows import Row, decode_row, encode_row
+from symloop.store.rows import DocumentRow, ReceiptRow, Row, decode_row, encode_row
 from symloop.store.signing.chain import Chain, LedgerEntry
 
 ROWS_PER_STATEMENT = 500
+KNOWN_ROWS_KEPT = 256
+_MAY_BE_LARGE = (DocumentRow, ReceiptRow)
 
 Statement = tuple[str, Sequence[Any]]
 
@@ -40,9 +44,13 @@ class Connection(ABC):
 
     dialect: Dialect
 
+    def __init__(self) -> None:
+        self.known_rows: dict[str, Any] = {}
+        """Rows as this connection last read or wrote them, with None for a missing one. `begin` forgets stale ones."""
+
     @abstractmethod
-    def begin(self, locks: Sequence[str], reads: Sequence[str]) -> tuple[float, list[Any]]:
-        """Begin with these locks held. Returns the time, and the key and value of each row found."""
+    def begin(self, locks: Sequence[str], reads: Sequence[str]) -> tuple[float, dict[str, str | None]]:
+        """Begin with these locks held. Returns the time, and the stored value of each of `reads` that is not known."""
 
     @abstractmethod
     def begin_snapshot(self) -> None:
@@ -79,32 +87,35 @@ class SqlTransaction(Transaction):
         self._connection = connection
         self._chain = chain
         self._fetched: dict[str, str | None] = {}
-        self._rows: dict[str, Any] = {}
+        self._rows = connection.known_rows
         self._changed: dict[str, Any] = {}
         self._entries: list[tuple[str, bytes]] = []
         self._records: list[tuple[str, int, bytes]] = []
         self._position: int | None = None
+        self._has_large_rows = False
 
     def begin(self, locks: Sequence[str], reads: Sequence[str]) -> None:
         """Take the locks, and fetch the rows that the work will need."""
-        self.now, found = self._connection.begin(locks, reads)
-        self._fetched = dict.fromkeys(reads)
-        self._fetched.update(found)
+        self.now, self._fetched = self._connection.begin(locks, reads)
 
     def commit(self) -> None:
         """Write what was deferred, and commit."""
         self._query("COMMIT")
+        if len(self._rows) > KNOWN_ROWS_KEPT or self._has_large_rows:
+            self._rows.clear()
 
     def get(self, key: str, kind: type[Row]) -> Row | None:
         if key not in self._rows:
             fetched = self._fetched if key in self._fetched else dict(self._connection.query(select_rows([key])))
             value = fetched.get(key)
             self._rows[key] = None if value is None else decode_row(key, value, kind)
+            self._has_large_rows |= value is not None and kind in _MAY_BE_LARGE
         row: Row | None = self._rows[key]
         return row
 
     def put(self, key: str, row: tuple[Any, ...]) -> None:
         self._rows[key] = self._changed[key] = row
+        self._has_large_rows |= type(row) in _MAY_BE_LARGE
 
     def delete(self, key: str, kind: type[Row]) -> None:
         self._rows[key] = self._changed[key] = None
@@ -181,7 +192,8 @@ class SqlTransaction(Transaction):
             statements += for_rows("INSERT INTO symloop_records VALUES {}", self._records)
         if self._changed:
             statements += write_rows({key: row for key, row in self._changed.items() if row is not None})
-            statements += delete_rows([key for key, row in self._changed.items() if row is None])
+            if None in self._changed.values():
+                statements += delete_rows([key for key, row in self._changed.items() if row is None])
         self._entries, self._records, self._changed = [], [], {}
         return statements
 
@@ -213,12 +225,15 @@ def delete_rows(keys: Sequence[str]) -> list[Statement]:
 
 def for_rows(sql: str, rows: Sequence[Sequence[Any]]) -> list[Statement]:
     """`sql` with the rows in place of its `{}`, in as few statements as a database accepts."""
-    statements: list[Statement] = []
-    for start in range(0, len(rows), ROWS_PER_STATEMENT):
-        page = rows[start : start + ROWS_PER_STATEMENT]
-        marks = f"({','.join('?' * len(page[0]))})"
-        statements.append((sql.format(",".join([marks] * len(page))), [value for row in page for value in row]))
-    return statements
+    if len(rows) > ROWS_PER_STATEMENT:
+        starts = range(0, len(rows), ROWS_PER_STATEMENT)
+        return [each for start in starts for each in for_rows(sql, rows[start : start + ROWS_PER_STATEMENT])]
+    return [(_with_marks(sql, len(rows), len(rows[0])), list(chain.from_iterable(rows)))] if rows else []
+
+
+@lru_cache(maxsize=32)
+def _with_marks(sql: str, rows: int, columns: int) -> str:
+    return sql.format(",".join([f"({','.join('?' * columns)})"] * rows))
 
 
 def _end_of(prefix: str) -> str:

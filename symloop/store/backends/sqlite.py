@@ -154,12 +154,21 @@ class _SQLiteConnection(Connection):
     dialect = Dialect(key="TEXT", serial="INTEGER", blob="BLOB", clustered="WITHOUT ROWID", can_alter_columns=False)
 
     def __init__(self, db: sqlite3.Connection, writer_files: WriterFiles) -> None:
+        super().__init__()
+        self._data_version = 0
         self._db = db
         self._writer_files = writer_files
 
-    def begin(self, locks: Sequence[str], reads: Sequence[str]) -> tuple[float, list[Any]]:
+    def begin(self, locks: Sequence[str], reads: Sequence[str]) -> tuple[float, dict[str, str | None]]:
         self._db.execute("BEGIN IMMEDIATE" if locks else "BEGIN")
-        return time.time(), self.query(select_rows(reads)) if reads else []
+        (data_version,) = self._db.execute("PRAGMA data_version").fetchone()
+        if data_version != self._data_version:  # Another connection has written since our last transaction.
+            self._data_version = data_version
+            self.known_rows.clear()
+        fetched: dict[str, str | None] = {key: None for key in reads if key not in self.known_rows}
+        if fetched:
+            fetched.update(self.query(select_rows(list(fetched))))
+        return time.time(), fetched
 
     def begin_snapshot(self) -> None:
         self._db.text_factory = lambda text: text.decode(errors="replace")  # An audit must get past damaged text.
