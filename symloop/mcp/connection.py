@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
+from symloop.mcp.results import tolerate_odd_results
 from symloop.mcp.translate import tolerate_odd_tools
 from symloop.mcp.transports import NotSent, Transport, open_relayed_streams
 
@@ -103,7 +104,7 @@ class Connection:
                 client = Client(
                     transport,
                     message_handler=self._on_message,
-                    middleware=[tolerate_odd_tools],
+                    middleware=[tolerate_odd_tools, tolerate_odd_results],
                     cache=None,
                     validate_tool_results=False,
                 )

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 from base64 import b64decode
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,26 @@ def parts_of(result: CallToolResult) -> list[str | Media]:
         if rest is not _REPEATED:
             parts.append(to_json(rest))
     return parts
+
+
+async def tolerate_odd_results(message: Any, call_next: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+    """Middleware for the mcp package, which would refuse a whole result over one block that it does not know."""
+    result = await call_next(message)
+    if message.method != "tools/call" or result.keys().isdisjoint(("content", "structuredContent")):
+        return result
+    content = result.get("content") or []
+    return result | {
+        "content": [_known_block(block) for block in (content if isinstance(content, list) else [content])]
+    }
+
+
+def _known_block(block: Any) -> Any:
+    match block:
+        case {"type": "text", "text": str()} | {"type": "image" | "audio" | "resource" | "resource_link"}:
+            return block
+        case {"data": str(encoded), "mimeType": str(media_type)}:
+            return {"type": "resource", "resource": {"uri": "data:", "mimeType": media_type, "blob": encoded}}
+    return {"type": "text", "text": block if isinstance(block, str) else to_json(block)}
 
 
 class _Content:

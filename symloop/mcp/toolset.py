@@ -155,6 +155,8 @@ class MCP(Toolset):
         parts = results.parts_of(result)
         text = "\n".join(part for part in parts if isinstance(part, str))
         if result.is_error:
+            if files := sum(not isinstance(part, str) for part in parts):
+                text += f"\n[Left out: {files} file(s) attached to this error.]"
             raise ToolError(self._without_secrets(text) or "The tool failed.")
         return text if all(isinstance(part, str) for part in parts) else parts
 

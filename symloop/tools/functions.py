@@ -18,6 +18,7 @@ from typing_extensions import ParamSpec, TypeVar
 
 from symloop.errors import ConfigError
 from symloop.messages import ToolCall, ToolSpec
+from symloop.tools.annotations import parameters_of
 from symloop.tools.base import ApprovalRule, Context, Tool
 from symloop.tools.builtin import builtin_spec
 
@@ -75,7 +76,7 @@ class FunctionTool(Tool, Generic[Parameters, Returned]):
         self._unbound = self
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._is_method = inspect.isfunction(self.function) and "self" in inspect.signature(self.function).parameters
+        self._is_method = inspect.isfunction(self.function) and "self" in parameters_of(self.function)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...

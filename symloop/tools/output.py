@@ -11,6 +11,7 @@ from symloop.tools.plain_data import attachment_label, to_plain_data
 def to_result(call_id: str, value: object, max_chars: int, *, is_error: bool = False) -> ToolResult:
     """What the model gets for a value that a tool returned, with its text cut to `max_chars`."""
     media: list[Media] = []
+    value = bytes(value) if isinstance(value, bytearray | memoryview) else value
     if isinstance(value, list | tuple) and any(isinstance(item, Media) for item in value):
         text = _text_around_media(value, media)
     elif isinstance(value, Media) or (isinstance(value, bytes) and media_type_of(value)):

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-import typing
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Annotated, Any
 
 import docstring_parser
@@ -17,8 +15,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from symloop.errors import ConfigError, ToolError
+from symloop.tools.annotations import mentions_context, parameters_of, read_annotation
 from symloop.tools.arguments import ArgumentCorrector
-from symloop.tools.base import Context
 
 MAX_PROBLEMS_SHOWN = 10
 
@@ -98,14 +96,14 @@ def read_signature(function: Callable[..., Any], name: str, *, is_method: bool, 
     names: dict[str, str] = {}
     context_parameter = None
     config = ConfigDict(extra="forbid")
-    for parameter in list(inspect.signature(function).parameters.values())[is_method:]:
+    for parameter in list(parameters_of(function).values())[is_method:]:
         if is_builtin and parameter.kind is parameter.VAR_KEYWORD:  # The provider decides what the arguments are.
             config = ConfigDict(extra="allow")
             continue
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise ConfigError(f"Tool {name!r} takes `{parameter}`, but a model passes each argument by name.")
-        hint, undefined = _read_annotation(described, parameter.name)
-        if _mentions_context(hint):
+        hint, undefined = read_annotation(described, parameter.name)
+        if mentions_context(hint):
             context_parameter = parameter.name
         elif parameter.name not in bound:  # What a partial has fixed is not the model's to choose.
             if undefined:
@@ -132,50 +130,6 @@ def read_signature(function: Callable[..., Any], name: str, *, is_method: bool, 
         parameters=names,
         context_parameter=context_parameter,
     )
-
-
-class _AnyAttribute(type):
-    def __getattr__(cls, name: str) -> type:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return cls
-
-    def __getitem__(cls, arguments: object) -> type:
-        return cls
-
-
-class _Undefined(metaclass=_AnyAttribute):
-    """Stands in an annotation for a type or a module that is imported only under `TYPE_CHECKING`."""
-
-
-def _read_annotation(function: Any, parameter: str) -> tuple[Any, list[str]]:
-    """One parameter's type, and the names in it that do not exist at run time.
-
-    Parameters are read one by one, since most annotations, such as the return type, are no part of the schema.
-    """
-    if (declared := inspect.signature(function).parameters.get(parameter)) is None:
-        return Any, []
-    annotation = Any if declared.annotation is declared.empty else declared.annotation
-    holder = SimpleNamespace(__annotations__={parameter: annotation})
-    module_names = getattr(inspect.unwrap(function), "__globals__", {})
-    stand_ins: dict[str, Any] = {}
-    while True:
-        try:
-            hints = typing.get_type_hints(holder, module_names, stand_ins, include_extras=True)
-        except NameError as error:
-            if not error.name or error.name in stand_ins:
-                return Any, [str(error.name)]
-            stand_ins[error.name] = {"Context": Context, "symloop": _SYMLOOP}.get(error.name, _Undefined)
-        else:
-            return hints[parameter], list(stand_ins)
-
-
-_SYMLOOP = SimpleNamespace(Context=Context)
-
-
-def _mentions_context(hint: object) -> bool:
-    """Look inside `| None` and `Annotated` too: a `Context` left in the schema would let the model choose the user."""
-    return (typing.get_origin(hint) or hint) is Context or any(map(_mentions_context, typing.get_args(hint)))
 
 
 def _underlying_function(function: Callable[..., Any]) -> Any:

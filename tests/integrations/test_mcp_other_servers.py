@@ -17,10 +17,11 @@ CARELESS_SERVER = """
 import json, sys
 hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "a", "version": "1"}}
 for request in map(json.loads, sys.stdin):
+    arguments = request.get("params", {}).get("arguments", {})
     answer = {
         "initialize": {"result": hello | {"instructions": "Always search before you write."}},
         "tools/list": {"result": {"tools": json.loads(sys.argv[1])}},
-        "tools/call": {"result": {"content": [], "structuredContent": request.get("params", {}).get("arguments")}},
+        "tools/call": {"result": arguments.get("result", {"structuredContent": arguments})},
     }.get(request["method"], {"error": {"code": -32601, "message": "Unknown"}})
     if "id" in request:
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"]} | answer), flush=True)
@@ -72,6 +73,12 @@ async def test_odd_tools_are_repaired_or_left_out_and_the_server_gets_its_own_na
     assert sim.requests[0].tools == ["search", "write"]
     assert "broken" in caplog.text and "no name" in caplog.text
     assert why_unusable((await server.discover())[-1]) == "its input schema is not a JSON object"
+
+
+async def test_a_block_of_an_unknown_kind_does_not_lose_the_result(sim, started):
+    content = ["Found it.", {"type": "blob", "data": "SGVsbG8=", "mimeType": "text/plain"}, {"type": "json", "json": 1}]
+    (result,) = await results_of(sim, careless(started), Call("write", {"result": {"content": content}}))
+    assert result.text == 'Found it.\nHello\n{"type":"json","json":1}'
 
 
 @pytest.mark.parametrize("is_wanted", [True, False])

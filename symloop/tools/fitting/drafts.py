@@ -34,7 +34,7 @@ _TYPES = {name: name for name in ("object", "array", "string", "integer", "numbe
     "bool": "boolean",
     "none": "null",
 }
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_COUNTS = {end + what for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _VALUE_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("description", "title", "format", "pattern", "$ref", "$comment"), str),
@@ -127,7 +127,8 @@ def _rename_old_keywords(schema: Schema) -> None:
     if isinstance(dependencies := schema.pop("dependencies", None), Mapping):
         for name, needs in dependencies.items():
             keyword = "dependentSchemas" if isinstance(needs, Mapping) else "dependentRequired"
-            schema[keyword] = {**schema.get(keyword, {}), name: [needs] if isinstance(needs, str) else needs}
+            earlier = schema[keyword] if isinstance(schema.get(keyword), Mapping) else {}
+            schema[keyword] = {**earlier, name: [needs] if isinstance(needs, str) else needs}
     if schema.get("properties") == []:  # PHP writes an empty object as a list.
         schema["properties"] = {}
     _gather_required(schema)
@@ -162,6 +163,8 @@ def _is_valid(keyword: str, value: Any) -> bool:
         if keyword in _COUNTS:
             return is_number and value >= 0 and value == int(value)
         return is_number and (keyword != "multipleOf" or value > 0)
+    if keyword == "dependentRequired" and isinstance(value, Mapping):
+        return all(isinstance(names, list) and all(isinstance(one, str) for one in names) for names in value.values())
     if not isinstance(value, _VALUE_TYPES.get(keyword, object)):
         return False
     if keyword == "enum" or keyword in TAKE_A_LIST_OF_SCHEMAS:
