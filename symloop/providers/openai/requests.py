@@ -13,6 +13,7 @@ from symloop.messages import Media, Message, Text, ToolResult, ToolSpec, json_by
 from symloop.models import BlockKind, Model
 from symloop.providers.calls import nine_character_id
 from symloop.providers.head import HeadChange
+from symloop.providers.openai.options import BREAK_THE_CACHE, REFUSED_OPTIONS, pin_service_tier, turns_implicit_cache_off
 from symloop.providers.wire import (
     BRIDGE_TEXT,
     Piece,
@@ -28,19 +29,6 @@ from symloop.providers.wire import (
 
 LEAST_OUTPUT_TOKENS = 16
 
-_REFUSED = {
-    *("model", "models", "input", "messages", "instructions", "prompt", "previous_response_id", "conversation"),
-    *("tools", "functions", "function_call", "web_search_options", "search_parameters", "enable_search", "documents"),
-    *("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict"),
-    *("n", "n_cmpl", "best_of", "use_beam_search", "prediction", "audio", "modalities", "fallbacks", "chat_template"),
-    *("stream", "stream_options", "background", "background_options", "context_management", "truncation"),
-    "cache_control",
-}
-_BREAK_THE_CACHE = (
-    *("reasoning", "reasoning_effort", "text", "response_format", "verbosity"),
-    *("parallel_tool_calls", "prompt_cache_key"),
-)
-
 
 class OpenAIWire(Wire):
     """Each message is a whole object in one list. The last of its pieces closes it."""
@@ -53,16 +41,16 @@ class OpenAIWire(Wire):
     def __init__(self, model: Model, head: RequestHead) -> None:
         super().__init__(model)
         self.is_openai = "openai_fields" in model.rules.quirks
-        self.options = options = checked_options(head.options, {*_REFUSED, *self.refused})
-        self._is_implicit_cache_off = _turns_implicit_cache_off(options.pop("prompt_cache_options", None), model)
+        self.options = options = checked_options(head.options, {*REFUSED_OPTIONS, *self.refused})
+        self._is_implicit_cache_off = turns_implicit_cache_off(options.pop("prompt_cache_options", None), model)
         if "thinking" in options:
             self.read_thinking(options)
         self.read_options(options, head)
         effort = options.get("reasoning_effort") or nested(options, "reasoning").get("effort")
         if effort == "none" and "no_effort_none" in model.rules.quirks:
             raise ConfigError(f'{model.name} does not take the effort "none". Its lowest is "low".')
-        self._hold_for_tier(options)
-        self.settings = digests(options, _BREAK_THE_CACHE)
+        self.surcharges = [*self.surcharges, *pin_service_tier(options, model)]
+        self.settings = digests(options, BREAK_THE_CACHE)
         output_format = options.get("response_format") or nested(options, "text").get("format")
         self.has_output_schema = isinstance(output_format, dict) and output_format.get("type") == "json_schema"
         self._own_key = options.get("prompt_cache_key")
@@ -213,20 +201,6 @@ class OpenAIWire(Wire):
             key = tenant
         return {"prompt_cache_key": key} if key else {}
 
-    def _hold_for_tier(self, options: dict[str, Any]) -> None:
-        prices = self.model.prices
-        tiers = {name: factor for name, factor in (prices.surcharges if prices else {}).items() if "tier:" in name}
-        if self.is_openai and any(factor > 1 for factor in tiers.values()) and self.model.platform != "openrouter":
-            options.setdefault("service_tier", "default")  # Left open, a project's setting could double the price.
-        asked = f"service_tier:{options.get('service_tier', 'default')}"
-        if asked == "service_tier:auto" and tiers:
-            asked = max(tiers, key=tiers.__getitem__)
-        is_never_dearer = asked == "service_tier:default" or (asked == "service_tier:flex" and not tiers)
-        if prices and asked not in tiers and not is_never_dearer:
-            raise unpriced(asked, self.model)
-        # A cheaper tier is only a wish: the reply says which one served it.
-        self.surcharges = [*self.surcharges, asked] if tiers.get(asked, 1) > 1 else self.surcharges
-
 
 def function(spec: ToolSpec) -> dict[str, Any]:
     """The fields that describe a function on both protocols."""
@@ -243,18 +217,6 @@ def data_url(media: Media) -> str:
 def pdf_file(media: Media) -> dict[str, str]:
     """The fields that carry a PDF on both protocols."""
     return {"filename": "document.pdf", "file_data": data_url(media)}
-
-
-def _turns_implicit_cache_off(asked: object, model: Model) -> bool:
-    """With no markers, OpenAI's explicit mode caches nothing. Any other cache option is the cache policy's to set."""
-    if asked not in (None, {"mode": "explicit"}):
-        raise ConfigError(
-            f'options cannot set prompt_cache_options={asked!r}. Use cache= instead. Only {{"mode": "explicit"}} is '
-            'allowed, which with cache="off" stops OpenAI\'s own caching.'
-        )
-    if asked and not model.rules.implicit_writes:
-        raise ConfigError(f"{model.name} does not take prompt_cache_options: its caching cannot be turned off.")
-    return asked is not None
 
 
 def _has_text(block: object) -> bool:
