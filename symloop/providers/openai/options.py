@@ -29,7 +29,11 @@ def pin_service_tier(options: dict[str, Any], model: Model) -> list[str]:
     """Name a service tier in the options where that matters, and return the surcharges that the hold must cover."""
     prices = model.prices
     tiers = {name: factor for name, factor in (prices.surcharges if prices else {}).items() if "tier:" in name}
-    if "openai_fields" in model.rules.quirks and any(factor > 1 for factor in tiers.values()) and model.platform != "openrouter":
+    if (
+        "openai_fields" in model.rules.quirks
+        and any(factor > 1 for factor in tiers.values())
+        and model.platform != "openrouter"
+    ):
         options.setdefault("service_tier", "default")  # Left open, a project's setting could double the price.
     asked = f"service_tier:{options.get('service_tier', 'default')}"
     if asked == "service_tier:auto" and tiers:

@@ -13,7 +13,12 @@ from symloop.messages import Media, Message, Text, ToolResult, ToolSpec, json_by
 from symloop.models import BlockKind, Model
 from symloop.providers.calls import nine_character_id
 from symloop.providers.head import HeadChange
-from symloop.providers.openai.options import BREAK_THE_CACHE, REFUSED_OPTIONS, pin_service_tier, turns_implicit_cache_off
+from symloop.providers.openai.options import (
+    BREAK_THE_CACHE,
+    REFUSED_OPTIONS,
+    pin_service_tier,
+    turns_implicit_cache_off,
+)
 from symloop.providers.wire import (
     BRIDGE_TEXT,
     Piece,
@@ -24,7 +29,6 @@ from symloop.providers.wire import (
     digests,
     members,
     nested,
-    unpriced,
 )
 
 LEAST_OUTPUT_TOKENS = 16
