@@ -7,6 +7,7 @@ from symloop.cache import CachePolicy, register_strategy
 from symloop.conversation import Sessions
 from symloop.errors import (
     ConfigError,
+    ErrorCause,
     PlacementError,
     ProviderError,
     SessionError,
@@ -14,6 +15,7 @@ from symloop.errors import (
     SymloopError,
     ToolError,
     UsageError,
+    register_error,
 )
 from symloop.messages import Media
 from symloop.metering import finish_abandoned_calls
@@ -32,6 +34,7 @@ __all__ = [
     "CachePolicy",
     "ConfigError",
     "Context",
+    "ErrorCause",
     "Media",
     "Outcome",
     "PlacementError",
@@ -49,6 +52,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "finish_abandoned_calls",
+    "register_error",
     "register_model",
     "register_strategy",
     "tool",

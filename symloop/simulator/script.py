@@ -138,6 +138,8 @@ class Request:
     write_tokens: int = 0
     output_tokens: int = 0
     cost: Decimal = Decimal(0)
+    tier: str = "standard"
+    """Or "flex", "batch", or a background window such as "2h"."""
 
     step: int = 0
     """Assistant turns so far."""
