@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import functools
 import inspect
@@ -12,14 +13,36 @@ from typing import Any, Generic, Self, Unpack, cast, get_args, get_origin, overl
 from typing_extensions import TypeForm, TypeVar
 
 from symloop.budget import Budget
-from symloop.config import AgentKeywords, Budgets, Settings, UserPrompt, check_attributes, check_keywords, snapshot
-from symloop.conversation import Sessions, find_session, kept_open
+from symloop.config import (
+    AgentKeywords,
+    Budgets,
+    Settings,
+    UserPrompt,
+    check_attributes,
+    check_keywords,
+    read_parts,
+    snapshot,
+)
+from symloop.conversation import Sessions, find_session, kept_open, live
 from symloop.errors import ConfigError, ToolError
 from symloop.events import Event
 from symloop.messages import Message, Reply, Stop, ToolCall
+from symloop.metering import finish_abandoned_calls
 from symloop.reporting import StreamReader, stream_of
 from symloop.results import Outcome, Result
-from symloop.runtime import CompiledAgent, Decisions, Run, RunOptions, Start, execute, run_blocking, step, tool_calls
+from symloop.runtime import (
+    CompiledAgent,
+    Decisions,
+    PromptFunction,
+    Run,
+    RunOptions,
+    Start,
+    execute,
+    finish_tool_calls,
+    run_blocking,
+    step,
+    tool_calls,
+)
 from symloop.runtime.compiled import partial_answer
 from symloop.runtime.subagents import delegate_to
 from symloop.session import Session
@@ -86,7 +109,10 @@ class Agent(Settings, Generic[Deps, Output]):
 
     async def ask_model(self, run: Run[Deps, Output]) -> Reply:
         """Get the next reply. It is paid for and saved by the time that this returns."""
-        return await step.next_reply(run)
+        return await step.next_reply(run, self.before_step)
+
+    def before_step(self, run: Run[Deps, Output]) -> object:
+        """Is called before each reply is asked for. Choose its model or tools with `run.use`. It may be async."""
 
     async def run_tools(self, run: Run[Deps, Output]) -> Outcome | None:
         """Answer the calls of the last reply, or say who they wait for."""
@@ -155,7 +181,7 @@ class Agent(Settings, Generic[Deps, Output]):
 
     def stream(
         self,
-        prompt: UserPrompt | None = None,
+        prompt: UserPrompt | PromptFunction | None = None,
         *,
         session: Session | str | None = None,
         approvals: Decisions | None = None,
@@ -175,6 +201,22 @@ class Agent(Settings, Generic[Deps, Output]):
     ) -> Result[Output]:
         """`resume`, for code that is not async."""
         return run_blocking(self.resume(session, approvals=approvals, **options))
+
+    def steer(self, session: Session | str, prompt: UserPrompt, *, user: str | None = None) -> bool:
+        """Add a person's message to the run that is under way on a session. The model sees it at its next step.
+
+        Returns False, and adds nothing, if no such run is under way in this process. Then send it with `run`.
+        """
+        parts = read_parts(prompt, "message")
+        if parts.results or not parts.blocks:
+            raise ConfigError("A message for a running run must be text or Media, and not empty.")
+        found, _ = find_session(session, user, self.compiled.store)
+        return live(found).inbox.put(Message("user", tuple(parts.blocks)))
+
+    async def shut_down(self, within_s: float = 30) -> None:
+        """Call this before a server exits. It ends keep-alives, and waits for work that outlived a cancelled run."""
+        await self.sessions.stop_keeping_open()
+        await asyncio.gather(finish_tool_calls(within_s), finish_abandoned_calls(within_s))
 
     def session(
         self, session: Session | str | None = None, *, user: str | None = None
@@ -216,9 +258,10 @@ class Agent(Settings, Generic[Deps, Output]):
     @property
     def compiled(self) -> CompiledAgent:
         """The settings as runs use them, checked. It is rebuilt when a setting has changed."""
-        settings, state = snapshot(self), vars(self)
-        if settings.output_type is str and "__orig_class__" in state:  # Python notes `Agent[D, X](...)` there.
-            settings.output_type = _output_type_in(state["__orig_class__"])
+        output_type, state = self.output_type, vars(self)
+        if output_type is str and "__orig_class__" in state:  # Python notes `Agent[D, X](...)` there.
+            output_type = _output_type_in(state["__orig_class__"])
+        settings = snapshot(self, output_type=output_type)
         if "_compiled" not in state or vars(state["_compiled"].settings) != vars(settings):
             state["_compiled"] = CompiledAgent(settings, _tool_methods(self), state.setdefault("_learned", {}))
         compiled: CompiledAgent = state["_compiled"]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass
 from decimal import Decimal
-from typing import Literal
+from functools import cache
+from typing import Any, Literal
 
-from symloop.budget import Balance
+from symloop.budget import Balance, Exhausted
 from symloop.cache import Markers, Miss
-from symloop.messages import Purpose, Stop, ToolCall, ToolResult
+from symloop.messages import Media, Purpose, Stop, ToolCall, ToolResult
 from symloop.money import NOTHING, Amount
 from symloop.results import Result
 from symloop.usage import Usage
@@ -21,6 +25,13 @@ class Event:
     """Something that happened in the run with this id."""
 
     run_id: str
+
+    def to_json(self) -> dict[str, Any]:
+        """The event as plain JSON values, with its `type`, such as "text_delta". Dollars are exact strings.
+
+        It leaves out a result's history, an exception's text, the bytes of media, and providers' own forms of blocks.
+        """
+        return {"type": _type_name(type(self).__name__), **_fields_of(self)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +60,7 @@ class CallStarted(Event):
 
 @dataclass(frozen=True, slots=True)
 class TextDelta(Event):
-    """Provisional: `CallFailed`, or a call that ends as refused, takes back the text since `CallStarted`."""
+    """More of the reply's text has arrived. It is provisional, since `ReplyDiscarded` can take it back."""
 
     text: str
 
@@ -59,6 +70,18 @@ class ThinkingDelta(Event):
     """More of the model's reasoning has arrived. It is provisional, like text."""
 
     text: str
+
+
+@dataclass(frozen=True, slots=True)
+class PartialOutput(Event):
+    """The typed answer as far as it has come, as plain JSON values. Each field in it has passed its own check."""
+
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyDiscarded(Event):
+    """The reply that was being streamed has failed or was refused. Its deltas and partial output no longer count."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +129,21 @@ class ToolFinished(Event):
     result: ToolResult
     exception: BaseException | None
     duration_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Steered(Event):
+    """A message from `Agent.steer` has been added to the session."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class HandedOff(Event):
+    """One agent has handed the conversation to another."""
+
+    from_agent: str
+    to_agent: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,3 +215,50 @@ class RunFailed(Event):
     """The run has ended with an error, or was cancelled."""
 
     error: BaseException
+
+
+_LEFT_OUT_OF_JSON = ("native", "uncut", "policy")
+
+
+@cache
+def _type_name(class_name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", class_name).lower()
+
+
+def _fields_of(value: Any, *, but: tuple[str, ...] = ()) -> dict[str, Any]:
+    names = [each.name for each in fields(value)] if is_dataclass(value) else value._fields
+    return {name: _plain(getattr(value, name)) for name in names if name not in _LEFT_OUT_OF_JSON + but}
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case str() | int() | None:
+            return value
+        case float():
+            return value if math.isfinite(value) else None
+        case Decimal():
+            return format(value, "f")
+        case Event():
+            return value.to_json()
+        case Result():
+            from pydantic_core import to_jsonable_python
+
+            output = to_jsonable_python(value.output, fallback=str, bytes_mode="base64", inf_nan_mode="null")
+            return {"output": output, "session_id": value.session.id, **_fields_of(value, but=("output", "session"))}
+        case Exhausted():
+            return str(value)
+        case BaseException():  # Its text may quote a prompt or a secret.
+            return type(value).__name__
+        case Amount():
+            return {"usd": _plain(value.usd), "tokens": value.tokens}
+        case Balance():
+            return {"pot": value.pot, "spent": _plain(value.spent), "used": min(value.used, 1.0)}
+        case Usage():
+            return value.counts()
+        case ToolCall():
+            return {"id": value.id, "name": value.name, "arguments": _plain(value.arguments)}
+        case Media():
+            return {"media_type": value.media_type, "bytes": len(value.data)}
+        case Mapping():
+            return {name: _plain(item) for name, item in value.items()}
+    return _fields_of(value) if is_dataclass(value) or hasattr(value, "_fields") else [_plain(item) for item in value]

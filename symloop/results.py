@@ -9,6 +9,7 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
+from symloop.budget import Exhausted
 from symloop.cache import Miss, Notice, Policy
 from symloop.session import Approval, Session
 from symloop.usage import Usage
@@ -51,6 +52,10 @@ class Result(Generic[Output]):
     approvals: tuple[Approval, ...] = ()
     tool_errors: tuple[BaseException, ...] = ()
     """What tools raised, other than `ToolError`. The model saw only the types."""
+    agent: str = ""
+    """The name of the agent that ended the run. After a handoff, that is not the one that was called."""
+    budget_refusal: Exhausted | None = None
+    """When the outcome is `budget_exhausted`: which budget refused, what is left, and what the call needed."""
     refusal_category: str | None = None
     """When the outcome is `refused`, the provider's label for why, such as "cyber", if it gave one."""
     refusal_explanation: str | None = None

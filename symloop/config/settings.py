@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from symloop.budget import Budget
@@ -22,6 +22,8 @@ CacheChoice = CachePolicy | Strategy | type[Strategy] | str | bool | None
 """What `cache=` takes: on or off, the name of a strategy, a strategy, or a whole policy."""
 Budgets = Budget | Sequence[Budget] | None
 """What `budget=` takes. Every budget in a list must pass."""
+InstructionLayer = str | Mapping[str, Any] | Callable[..., str | Awaitable[str | None] | None]
+"""One part of the instructions: text, a text block with a cache marker, or a function of the run's `Context`."""
 
 
 class Settings:
@@ -31,10 +33,12 @@ class Settings:
     """Names the agent in the store and in telemetry. The default is the class's name."""
     model: str | Provider | Sequence[str | Provider] = ""
     """Such as `"anthropic:claude-sonnet-5-6"`. With a list, each model is the fallback of the one before."""
-    instructions: str | Sequence[str | Mapping[str, Any]] = ""
-    """The system prompt: one text, or layers with the most stable first."""
+    instructions: InstructionLayer | Sequence[InstructionLayer] = ""
+    """The system prompt: one text, or layers with the most stable first. A layer may be a function of the `Context`."""
     tools: Sequence[Tool | Toolset | Callable[..., Any] | Mapping[str, Any]] = ()
     """Functions, MCP servers, other agents' `as_tool()`, or tool definitions as dicts."""
+    handoffs: Sequence[Settings] = ()
+    """The agents to which a tool may hand the conversation, by returning a `Handoff`."""
     output_type: Any = str
     """The type of the answer: anything that pydantic validates."""
     options: Mapping[str, Any] = {}
@@ -43,6 +47,8 @@ class Settings:
     """How the prompt is cached. The default chooses the markers and keep-alives by itself."""
     cache_namespace: str | None = None
     """Keeps this agent's cache entries apart from other namespaces', on providers that can."""
+    keep_open: bool = False
+    """Keep each session open after its run, so that its cache can be kept alive until the next request."""
     budget: Budgets = None
     """Limits on what the agent's runs may spend. Without one there is no cap."""
     allowance: Allowance | None = None
@@ -78,11 +84,13 @@ class AgentKeywords(TypedDict, total=False):
 
     name: str
     model: str | Provider | Sequence[str | Provider]
-    instructions: str | Sequence[str | Mapping[str, Any]]
+    instructions: InstructionLayer | Sequence[InstructionLayer]
     tools: Sequence[Tool | Toolset | Callable[..., Any] | Mapping[str, Any]]
+    handoffs: Sequence[Settings]
     options: Mapping[str, Any]
     cache: CacheChoice
     cache_namespace: str | None
+    keep_open: bool
     budget: Budgets
     allowance: Allowance | None
     store: str | Store | None
@@ -98,6 +106,7 @@ class AgentKeywords(TypedDict, total=False):
     subscribers: Sequence[Subscriber]
     clock: Clock
     on_usage: UsageObserver
+    before_step: Callable[[Any], object]
 
 
 NAMES = tuple(Settings.__annotations__)
@@ -105,14 +114,27 @@ _COUNTS = tuple(name for name, kind in Settings.__annotations__.items() if kind 
 _DURATIONS = ("tool_timeout_s", "session_wait_s")
 
 
-def snapshot(agent: Settings) -> Settings:
-    """The agent's settings as they are now. A run keeps them, whatever is assigned meanwhile."""
-    settings = Settings()
-    vars(settings).update((name, _copied(getattr(agent, name))) for name in NAMES)
-    settings.name = agent.name or type(agent).__name__
+class _Snapshot(Settings):
+    def __setattr__(self, name: str, value: object) -> None:
+        raise ConfigError(
+            f"run.settings.{name} cannot be set, since all of an agent's runs share their settings. Choose a step's "
+            "model or tools with run.use(...), or change a setting for a whole run with agent.replace(...)."
+        )
+
+
+def snapshot(agent: Settings, *, output_type: Any) -> Settings:
+    """The agent's settings as they are now, read-only. A run keeps them, whatever is assigned meanwhile."""
+    settings = _Snapshot()
+    values = vars(settings)
+    values.update({name: _copied(getattr(agent, name)) for name in NAMES}, name=name_of(agent), output_type=output_type)
     if agent.store is None:
-        settings.store = os.environ.get("SYMLOOP_STORE") or None
+        values["store"] = os.environ.get("SYMLOOP_STORE") or None
     return settings
+
+
+def name_of(agent: Settings) -> str:
+    """The agent's name, which by default is its class's."""
+    return agent.name or type(agent).__name__
 
 
 def check_settings(settings: Settings) -> None:
@@ -125,11 +147,17 @@ def check_settings(settings: Settings) -> None:
     for name, kind, example in (
         ("tools", list, "[function, ...]"),
         ("subscribers", list, "[function, ...]"),
+        ("handoffs", list, "[agent, ...]"),
+        ("keep_open", bool, "True"),
         ("options", dict, '{"effort": "low"}'),
         ("allowance", Allowance | None, 'Allowance(usd="0.10", tokens=50_000)'),
     ):
         if not isinstance(getattr(settings, name), kind):
             raise ConfigError(f"{name} is a {type(getattr(settings, name)).__name__}. Write {name}={example}.")
+    if not all(isinstance(agent, Settings) for agent in settings.handoffs):
+        raise ConfigError("handoffs must list agents, such as handoffs=[Billing()]. A class or a name is not enough.")
+    if len(set(names := [settings.name, *map(name_of, settings.handoffs)])) < len(names):
+        raise ConfigError(f'Handoffs find agents by name, and {names} are not all different. Give each a name="...".')
     if any(map(inspect.iscoroutinefunction, settings.subscribers)):
         raise ConfigError("A subscriber is async, and would never be awaited. Use a plain function, or `stream`.")
 

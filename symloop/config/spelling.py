@@ -53,7 +53,7 @@ def setting_meant_by(name: str) -> str | None:
 
 def check_keywords(keywords: Mapping[str, object]) -> None:
     """Refuse a keyword of `Agent(...)` that is not a setting."""
-    if unknown := keywords.keys() - {*NAMES, "on_usage"}:
+    if unknown := keywords.keys() - {*NAMES, "on_usage", "before_step"}:
         meant = setting_meant_by(name := min(unknown))
         way_out = f"Did you mean {meant!r}?" if meant else f"The settings are: {', '.join(NAMES)}."
         raise ConfigError(f"An agent has no setting {name!r}. {way_out}")

@@ -4,7 +4,9 @@ from symloop.conversation.conversation import Conversation, Dispatcher
 from symloop.conversation.journal import Journal, is_up_to_date, writing
 from symloop.conversation.keep_alive import keep_alive_during_tools, keep_alive_until_next_run, kept_open
 from symloop.conversation.live import live, retain
+from symloop.conversation.memory import keep_loaded, session_bytes
 from symloop.conversation.models import ModelList
+from symloop.conversation.open_sessions import open_sessions
 from symloop.conversation.replies import records_of
 from symloop.conversation.request import CallSpec, SessionBody, SessionRequest
 from symloop.conversation.sessions import MAX_ID_CHARS, Sessions, find_session
@@ -27,9 +29,12 @@ __all__ = [
     "is_up_to_date",
     "keep_alive_during_tools",
     "keep_alive_until_next_run",
+    "keep_loaded",
     "kept_open",
     "live",
+    "open_sessions",
     "records_of",
     "retain",
+    "session_bytes",
     "writing",
 ]

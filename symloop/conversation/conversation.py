@@ -16,11 +16,11 @@ from symloop.conversation.epochs import epoch_for, reason_for
 from symloop.conversation.journal import Journal
 from symloop.conversation.live import LiveSession, live
 from symloop.conversation.models import ModelList, another_model_may_help
-from symloop.conversation.replies import clean_reply, wait_after
+from symloop.conversation.replies import clean_reply, partial_output, wait_after
 from symloop.conversation.request import CallSpec, SessionRequest, output_limit, prompt_size, terms_for
 from symloop.conversation.toolbox import Toolbox
 from symloop.errors import ConfigError, ErrorCause, ProviderError
-from symloop.messages import Message, Reply, json_bytes
+from symloop.messages import Message, Reply, Stop, json_bytes
 from symloop.metering import PaidCall, Payer, Receipt, StoredLearning, with_retries
 from symloop.models import Model
 from symloop.money import to_usd
@@ -98,7 +98,7 @@ class Conversation:
         """Make one paid call on the model in use."""
         if self.safety_stop:
             raise self.safety_stop
-        await self.provider.prepare()
+        await self.models.prepare(self.payer.store, self.settings.clock.now())
         encoded, new_epoch = self.encoded(spec.messages, spec.note, spec.edits)
         for code, message in (*self.toolbox.notices, *encoded.wire.notices):
             self.reporter.notice(Notice(code, message))
@@ -110,7 +110,12 @@ class Conversation:
             payer=self.payer,
             cache=cache,
             terms=terms_for(
-                spec, request, last_step=self.session.last_step, max_output_tokens=self.settings.max_output_tokens
+                spec,
+                request,
+                last_step=self.session.last_step,
+                max_output_tokens=self.settings.max_output_tokens,
+                saves_if_refused=not self.journal.is_provisional,
+                on_arguments=partial_output(self.toolbox.answer, self.reporter) if request.is_watched else None,
             ),
             keep=partial(self._keep, spec, request, cache, new_epoch),
             outbox=self.journal,
@@ -121,7 +126,11 @@ class Conversation:
             self.failures += not self.models.has_fallback
             if error.cause is ErrorCause.SAFETY:
                 self.safety_stop = error
+            if request.is_watched and error.maybe_billed:
+                self.reporter.emit(events.ReplyDiscarded)
             raise
+        if request.is_watched and reply.stop in (Stop.REFUSED, Stop.INVALID):
+            self.reporter.emit(events.ReplyDiscarded)
         self.failures = self.earlier_failures = 0
         if epoch_reason:
             prices, usage = self.model.prices, reply.usage

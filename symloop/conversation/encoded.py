@@ -87,6 +87,16 @@ class EncodedRequest:
         other._marker_offsets, other._saved_hashes = self._marker_offsets[:], {}
         return other
 
+    @property
+    def size_bytes(self) -> int:
+        """The size of the request without its markers and its tail."""
+        return len(self._bytes)
+
+    @property
+    def head_bytes(self) -> int:
+        """The size of the tools and instructions in it."""
+        return self._block_ends[self.totals[0].blocks - 1] if self.totals[0].blocks else 0
+
     def fingerprint(self, messages: int) -> str:
         """Identifies the model, the options and everything through the first `messages` messages."""
         return self._model_and_options + self.totals[messages].digest.hex() if messages < len(self.totals) else ""

@@ -16,6 +16,9 @@ from symloop.store import Append, Lease, SessionInfo, SessionSummary, Store
 
 T = TypeVar("T")
 
+MAX_UNCUT_CHARS = 16_000_000
+"""How much of the tool output that was cut for the model a stored session also keeps in memory."""
+
 
 class Journal:
     """Knows which of a session's records the store still lacks. It is the `Outbox` of the session's paid calls."""
@@ -26,6 +29,10 @@ class Journal:
         self._store = store
         self._lease = lease
         self._saving = asyncio.Lock()
+        self._length_at_start = session.length
+        self._was_taken_back = False
+        self.is_provisional = False
+        """Set this, and what is added is taken back at the end, unless something has been saved by then."""
 
     @property
     def uid(self) -> str:
@@ -35,6 +42,7 @@ class Journal:
 
     async def save(self) -> None:
         """Save what has been added, in a transaction of its own."""
+        self.is_provisional = False
         if self._lease:
             async with self._saving:  # Results that finish during a write share the next one.
                 await self.save_with(self._append)
@@ -43,12 +51,26 @@ class Journal:
         """Save what has been added as a part of another write to the store."""
         unsaved = self._unsaved()
         written = await write(unsaved)
+        self.is_provisional = False
         if unsaved:
             self._live.saved_records = max(self._live.saved_records, unsaved.at + len(unsaved.records))
+            _free_uncut_output(self.session)
         return written
+
+    def take_back_if_provisional(self) -> bool:
+        """Make the session as it was when it was opened, if nothing has been saved. Returns whether that was so."""
+        if self.is_provisional:
+            session, self.is_provisional, self._was_taken_back = self.session, False, True
+            if session.length > self._length_at_start:
+                kept = session.log[: self._length_at_start - session.start]
+                session.reset(session.start)
+                session.extend(kept)
+                self._live.encoded = self._live.planner = None
+        return self._was_taken_back
 
     async def close(self) -> None:
         """Save the rest and give up the lease, which happens even if the rest cannot be encoded."""
+        self.take_back_if_provisional()
         if lease := self._lease:
             try:
                 await self.save_with(partial(self._release, lease))
@@ -58,7 +80,9 @@ class Journal:
 
     async def _release(self, lease: Lease, unsaved: Append | None) -> None:
         self._lease = None
-        await self._store.close_session(lease, unsaved)
+        if self._was_taken_back and not self.session.length:
+            self._live.uid, self.session.may_be_new = None, True
+        await self._store.close_session(lease, unsaved, drop_if_empty=self._was_taken_back)
 
     async def _append(self, unsaved: Append | None) -> None:
         if unsaved:
@@ -116,3 +140,9 @@ def _catch_up(session: Session, lease: Lease, *, is_continuation: bool) -> None:
     session.extend(map(decode, lease.records))
     state.uid, state.saved_records, session.may_be_new = lease.uid, session.length, False
     session.ledger_id = lease.uid
+    _free_uncut_output(session)
+
+
+def _free_uncut_output(session: Session) -> None:
+    if session.uncut_chars > MAX_UNCUT_CHARS:  # Freeing half of it keeps this rare.
+        session.drop_uncut_output(keep_chars=MAX_UNCUT_CHARS // 2, before=live(session).saved_records)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from symloop.cache import Planner
 from symloop.conversation.encoded import EncodedRequest
+from symloop.conversation.inbox import Inbox
 from symloop.errors import SessionError
 from symloop.metering import KeepAlive
 from symloop.reporting import StreamReader
-from symloop.session import Session
+from symloop.session import Record, Session
 from symloop.store import SessionKey, Store
 
 
@@ -32,17 +33,24 @@ class LiveSession:
     saved_records: int = 0
     times_kept_open: int = 0
     keep_alive: KeepAlive | None = None
+    inbox: Inbox = field(default_factory=Inbox)
+    measured: tuple[list[Record] | None, int, int] = (None, 0, 0)
+    """A log, how many of its records have been measured, and their size in bytes."""
     _reader: StreamReader | None = None
     last_writer_done: Future[None] | None = None
     """Writers form a queue, in which each waits for the one before it."""
 
     @contextmanager
-    def streaming_to(self, reader: StreamReader | None) -> Iterator[None]:
-        """Remember who reads the run that is under way."""
+    def running(self, reader: StreamReader | None, *, is_kept_open: bool) -> Iterator[None]:
+        """While a run is under way: remember who reads it, and take messages for it."""
         self._reader = reader
+        self.times_kept_open += is_kept_open  # The strategy should know already that it can count on keep-alives.
+        self.inbox.open()
         try:
             yield
         finally:
+            self.inbox.take(close=True)
+            self.times_kept_open -= is_kept_open
             self._reader = None
 
     def end_abandoned_stream(self, task: asyncio.Task[Any] | None) -> None:
@@ -81,10 +89,12 @@ def retain(value: object, session: Session, store: Store) -> None:
         _retained.setdefault(owner, {})[key_of(session)] = value
 
 
-def drop_retained(key: SessionKey, store: Store) -> None:
-    """Let go of what was retained for a session that is deleted."""
+def drop_retained(store: Store, is_meant: Callable[[SessionKey], bool]) -> None:
+    """Let go of what was retained for sessions that are deleted."""
     with _lock:
-        _retained.get(store, {}).pop(key, None)
+        retained = _retained.get(store, {})
+        for key in list(filter(is_meant, retained)):
+            del retained[key]
 
 
 @asynccontextmanager

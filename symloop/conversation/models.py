@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from symloop.errors import ErrorCause, ProviderError
+from symloop.metering import load_corrections
 from symloop.providers import Provider
+from symloop.store import Store
 
 _STATED_WINDOW = re.compile(r"(?:context[ _](?:length|window|size)|model[ _]len(?:gth)?)\D{0,24}(\d{4,})", re.I)
 
@@ -22,6 +24,7 @@ class ModelList:
     overflowed_window: int | None = None
     """The window of the model in use, once it has said that a request was too large for it."""
     _position: int = 0
+    _has_corrections: bool = False
 
     @property
     def current(self) -> Provider:
@@ -42,6 +45,13 @@ class ModelList:
     def repeats(self) -> int:
         """How often the list has named this model before, each time through another account."""
         return sum(earlier.model.name == self.current.model.name for earlier in self.providers[: self._position])
+
+    async def prepare(self, store: Store, now: float) -> None:
+        """Do whatever can be slow or fail before any money is held for the model in use."""
+        if not self._has_corrections:
+            await load_corrections(store, [(provider.account, provider.model) for provider in self.providers], now)
+            self._has_corrections = True
+        await self.current.prepare()
 
     def fail_over(self) -> bool:
         """Move to the next model, and say whether there was one."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
+from symloop import events
 from symloop.cache import WaitKind
 from symloop.conversation.toolbox import Toolbox
 from symloop.messages import Reply, Stop, Text, Thinking, ToolCall, ToolResult
+from symloop.reporting import Reporter
 from symloop.session import Record
-from symloop.tools import AnswerTool, ClientTool, Tool
+from symloop.tools import AnswerTool, ClientTool, PartialAnswerReader, Tool
 
 _NOT_RUN = {
     Stop.OUTPUT_LIMIT: "Not run: the reply was cut off at the output limit. Try again with shorter or fewer calls.",
@@ -41,13 +44,27 @@ def clean_reply(reply: Reply, tools: Mapping[str, Tool], *, is_closing: bool, is
     return reply if message is reply.message and stop is reply.stop else replace(reply, message=message, stop=stop)
 
 
-def records_of(reply: Reply) -> list[Record]:
+def records_of(reply: Reply, allowed_tools: Collection[str] | None = None) -> list[Record]:
     """The reply's records. Calls that must never run are answered in the same transaction."""
     message = reply.message
     if reply.stop is Stop.TOOL_USE:
-        return [message]
+        barred = [] if allowed_tools is None else [call for call in message.calls if call.name not in allowed_tools]
+        return [message, *(ToolResult.error(call, "Not run: this tool is not available now.") for call in barred)]
     reason = _NOT_RUN.get(reply.stop, "Not run: the reply did not end properly.")
     return [message, *(ToolResult.error(call, reason) for call in message.calls)] if message.blocks else []
+
+
+def partial_output(answer: AnswerTool | None, reporter: Reporter) -> Callable[[int, str, str], None] | None:
+    """What listens to the tool calls of one streamed reply, and reports the typed answer as far as it has come."""
+    if answer is None:
+        return None
+    readers: defaultdict[int, PartialAnswerReader] = defaultdict(answer.partial_reader)
+
+    def on_arguments(number: int, name: str, fragment: str) -> None:
+        if name == answer.name and (value := readers[number].feed(fragment)) is not None:
+            reporter.emit(events.PartialOutput, value)
+
+    return on_arguments
 
 
 def wait_after(reply: Reply, toolbox: Toolbox) -> WaitKind:

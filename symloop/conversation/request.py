@@ -149,7 +149,15 @@ def output_limit(
     return min(limit, max(room, window // 8, wire.min_output_tokens))
 
 
-def terms_for(spec: CallSpec, request: SessionRequest, *, last_step: Step | None, max_output_tokens: int) -> Terms:
+def terms_for(
+    spec: CallSpec,
+    request: SessionRequest,
+    *,
+    last_step: Step | None,
+    max_output_tokens: int,
+    saves_if_refused: bool,
+    on_arguments: Callable[[int, str, str], None] | None,
+) -> Terms:
     """The conditions on which the call goes ahead."""
     follow_up = None
     if spec.keeps_room:
@@ -160,11 +168,15 @@ def terms_for(spec: CallSpec, request: SessionRequest, *, last_step: Step | None
         last_charge = None
         if spec.is_turn and request.size.reported and last_step and last_step.usage:
             last_charge = Amount(last_step.pico, last_step.usage.total_tokens)
-        follow_up = FollowUp(added_tokens, max_output_tokens, last_charge)
+        # A model that thinks will do so before its last answer too, and that takes from the same limit.
+        thinking_tokens = (last_step.usage.reasoning_tokens or 0) if last_step and last_step.usage else 0
+        follow_up = FollowUp(added_tokens, max_output_tokens, last_charge, thinking_tokens)
     return Terms(
         purpose=spec.purpose,
         useful_output_tokens=spec.useful_output_tokens,
         waits_for_room=spec.purpose != "refresh",  # The entry would have expired by then.
         follow_up=follow_up,
         reports_text=spec.is_turn,
+        saves_if_refused=saves_if_refused,
+        on_arguments=on_arguments,
     )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from weakref import WeakValueDictionary
 
-from cachetools import LRUCache
-
 from symloop.conversation.journal import writing
-from symloop.conversation.live import drop_retained, key_of
+from symloop.conversation.live import drop_retained, key_of, live
+from symloop.conversation.memory import unload
+from symloop.conversation.open_sessions import open_sessions
 from symloop.errors import ConfigError, SessionError
 from symloop.messages import Message
 from symloop.session import GENERATED, Record, Session, decode, generated_id
@@ -20,8 +20,6 @@ MAX_ID_CHARS = 256
 
 _lock = threading.Lock()
 _objects: WeakValueDictionary[tuple[Store, SessionKey], Session] = WeakValueDictionary()
-# Keeps recent conversations loaded, with their encoded requests and cache planners. Others reload from the store.
-_recent: LRUCache[tuple[Store, SessionKey], Session] = LRUCache(maxsize=256)
 
 
 def find_session(session: Session | str | None, user: str | None, store: Store | None) -> tuple[Session, bool]:
@@ -59,8 +57,6 @@ def _object_for(session_id: str, user: str | None, store: Store | None) -> Sessi
             session = _objects[key] = Session(
                 session_id, user, stored=True, may_be_new=_was_chosen_by_caller(session_id)
             )
-        if session.stored:
-            _recent[key] = session
     return session
 
 
@@ -121,15 +117,44 @@ class Sessions:
     async def delete(self, session: Session | str, *, user: str | None = None) -> bool:
         """Remove the session's text for good. Its charges stay in the ledger."""
         found, _ = find_session(session, user, self._store)
-        with _lock:
-            _recent.pop((self._required_store, key_of(found)), None)
-            _objects.pop((self._required_store, key_of(found)), None)
-        drop_retained(key_of(found), self._required_store)
+        await self._forget(key_of(found).__eq__)
         return await self._required_store.delete_session(key_of(found))
+
+    async def delete_user(self, user: str) -> int:
+        """Remove all of a user's sessions and preferences, and count the sessions. Their charges stay in the ledger."""
+        _check_id(user, "user")
+        await self._forget(lambda key: key.owner == user)
+        return await self._required_store.delete_user(user)
+
+    async def delete_older_than(self, seconds: float, *, user: str | None = None) -> int:
+        """Remove the sessions that nobody has written to for so long, and count them."""
+        store = self._required_store
+        deleted = await store.delete_sessions(older_than_s=seconds, owner=user)
+        with _lock:
+            loaded = [
+                key for (its_store, key), each in _objects.items() if deleted and its_store is store and each.length
+            ]
+        await self._forget({key for key in loaded if await store.session_info(key) is None}.__contains__)
+        return deleted
+
+    async def stop_keeping_open(self) -> None:
+        """End the keep-alives of all sessions that `keep_open=True` keeps open on this store."""
+        await open_sessions.close(self._store or open_store("memory"), lambda key: True)
 
     async def list(self, *, user: str | None = None, limit: int = 100) -> Sequence[SessionInfo]:
         """The most recently used sessions: everyone's, or one user's."""
         return await self._required_store.list_sessions(user, limit=limit)
+
+    async def _forget(self, is_meant: Callable[[SessionKey], bool]) -> None:
+        """Let go of all that this process keeps of these sessions."""
+        store = self._required_store
+        await open_sessions.close(store, is_meant)
+        unload(store, is_meant)
+        drop_retained(store, is_meant)
+        with _lock:
+            dropped = [_objects.pop(key, None) for key in list(_objects) if key[0] is store and is_meant(key[1])]
+        for session in filter(None, dropped):
+            await live(session).stop_keeping_alive()
 
     @property
     def _required_store(self) -> Store:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from symloop.cache import Marker
 from symloop.config import Parts
@@ -14,10 +16,11 @@ from symloop.logs import log
 from symloop.messages import Text
 from symloop.providers import Provider
 from symloop.providers.wire import RequestHead, ttl_of
-from symloop.tools import Tool, why_unusable
+from symloop.tools import AnswerTool, Tool, why_unusable
 
 # An option under one of these names is a group of options for that platform alone.
 _PLATFORMS = ("anthropic", "bedrock", "vertex", "openai", "openai-chat", "openrouter")
+_OVERHEAD_BYTES, _BYTES_PER_TOOL = 8000, 3000
 
 
 class Toolbox:
@@ -44,19 +47,36 @@ class Toolbox:
             tool.name: tool for tool, spec in zip(ordered, self._specs, strict=True) if not spec.runs_at_provider
         }
         """The tools whose calls we answer, by name."""
-        self.pinned = (
-            *(Marker(index, ttl_of(tool.cache_control)) for index, tool in enumerate(ordered) if tool.cache_control),
-            *(Marker(len(ordered) + index, ttl) for index, ttl in instructions.marks),
+        self.answer = next((tool for tool in ordered if isinstance(tool, AnswerTool)), None)
+        """The tool that takes typed output."""
+        self._pinned_on_tools = tuple(
+            Marker(index, ttl_of(tool.cache_control)) for index, tool in enumerate(ordered) if tool.cache_control
         )
-        """The caller's own cache markers on tools and instructions."""
-        self._layers = [layer.text for layer in instructions.blocks if isinstance(layer, Text)]
         self._options = options
-        self._heads: dict[Provider, EncodedRequest] = {}
+        self._set_instructions(instructions)
+
+    def with_instructions(self, instructions: Parts) -> Toolbox:
+        """The same tools and options with other instructions."""
+        other = copy.copy(self)
+        other._set_instructions(instructions)
+        return other
+
+    @property
+    def size_bytes(self) -> int:
+        """About how much memory it takes once it has been encoded: as text, as pieces and as a request."""
+        return _OVERHEAD_BYTES + 3 * sum(map(len, self.layers)) + _BYTES_PER_TOOL * len(self._specs)
 
     def head(self, provider: Provider) -> EncodedRequest:
         """A request to this provider that has no messages yet. Raises `ConfigError` for what it cannot take."""
         if provider not in self._heads:
             options = {name: value for name, value in self._options.items() if name not in _PLATFORMS}
             options |= self._options.get(provider.model.platform, {})
-            self._heads[provider] = EncodedRequest(provider.wire(RequestHead(self._layers, self._specs, options)))
+            self._heads[provider] = EncodedRequest(provider.wire(RequestHead(self.layers, self._specs, options)))
         return self._heads[provider]
+
+    def _set_instructions(self, instructions: Parts) -> None:
+        self.layers = [layer.text for layer in instructions.blocks if isinstance(layer, Text)]
+        on_layers = (Marker(len(self._specs) + index, ttl) for index, ttl in instructions.marks)
+        self.pinned = (*self._pinned_on_tools, *on_layers)
+        """The caller's own cache markers on tools and instructions."""
+        self._heads: WeakKeyDictionary[Provider, EncodedRequest] = WeakKeyDictionary()

@@ -13,8 +13,9 @@ from symloop.config import Settings, budgets_in, check_settings, read_parts
 from symloop.conversation import Toolbox
 from symloop.errors import ConfigError, ToolError
 from symloop.logs import log
-from symloop.messages import Message, Text, ToolSpec, json_bytes
-from symloop.providers import provider_for
+from symloop.messages import Message, ToolSpec, json_bytes
+from symloop.providers import Provider, provider_for
+from symloop.runtime.instructions import Instructions
 from symloop.store import Store, open_store
 from symloop.tools import AnswerTool, Tool, Toolset, ToolsetUnavailable, as_tool
 
@@ -31,14 +32,12 @@ class CompiledAgent:
         self.settings = settings
         self.learned = learned
         """What each strategy has learned of this agent, by the strategy's name."""
-        models: list[Any] = settings.model if isinstance(settings.model, list) else [settings.model]
-        self.providers = [provider_for(model) for model in models or [""]]
+        self._named_providers: dict[str, Provider] = {}
+        self.providers = self.providers_for(settings.model)
         self.policy = CachePolicy.of(settings.cache)
         self.budgets = budgets_in(settings.budget)
         self.store = None if settings.store is None else open_store(settings.store)
-        self.instructions = read_parts(settings.instructions or (), "instructions")
-        if self.instructions.results or not all(isinstance(layer, Text) for layer in self.instructions.blocks):
-            raise ConfigError("Instructions must be text. Put images and documents in the prompt.")
+        self.instructions = Instructions(settings.instructions)
         self.answer = None if settings.output_type in (str, None) else AnswerTool(settings.output_type)
         self._toolsets = [item for item in settings.tools if isinstance(item, Toolset)]
         declared = [as_tool(item) for item in settings.tools if not isinstance(item, Toolset)]
@@ -57,6 +56,14 @@ class CompiledAgent:
                 self._toolbox, self._discovered = self._toolbox_of(self.tools + tools, layers), found
         return self._toolbox
 
+    def providers_for(self, model: str | Provider | Sequence[str | Provider]) -> list[Provider]:
+        """The providers for a `model=` value. A name gives the same object each time, so its encoding is reused."""
+        models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+        for name in models or [""]:
+            if isinstance(name, str) and name not in self._named_providers:
+                self._named_providers[name] = provider_for(name)
+        return [self._named_providers[each] if isinstance(each, str) else provider_for(each) for each in models]
+
     def digest(self) -> str:
         """A hash of all that shapes the agent's requests."""
         policy = resolve_policy(agent=self.policy)
@@ -65,8 +72,9 @@ class CompiledAgent:
         return hashlib.sha256(json_bytes([*configuration, self.settings.max_output_tokens])).hexdigest()
 
     def _toolbox_of(self, tools: Sequence[Tool], toolset_layers: Sequence[str] = ()) -> Toolbox:
-        layers = [*self.instructions.blocks, *read_parts(toolset_layers, "instructions").blocks]
-        toolbox = Toolbox(tools, instructions=self.instructions._replace(blocks=layers), options=self.settings.options)
+        fixed = self.instructions.fixed
+        layers = [*fixed.blocks, *read_parts(toolset_layers, "instructions").blocks]
+        toolbox = Toolbox(tools, instructions=fixed._replace(blocks=layers), options=self.settings.options)
         for provider in self.providers:  # A fallback's mistakes should not wait for an outage.
             toolbox.head(provider)
         return toolbox

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from symloop import events
 from symloop.budget import Exhausted
-from symloop.config import Parts
-from symloop.conversation import find_session, keep_alive_until_next_run, live, writing
+from symloop.conversation import find_session, keep_alive_until_next_run, keep_loaded, live, open_sessions, writing
 from symloop.errors import ConfigError, ErrorCause, PlacementError, ProviderError, SessionError, SymloopError
 from symloop.metering import UsageObserver
 from symloop.money import NOTHING
 from symloop.reporting import StreamReader
 from symloop.results import Outcome, Result
 from symloop.runtime import resume
-from symloop.runtime.assembly import new_run, run_record
+from symloop.runtime.assembly import new_run
 from symloop.runtime.compiled import CompiledAgent
+from symloop.runtime.endings import HandedOff
+from symloop.runtime.finishing import finish_in_background
+from symloop.runtime.handoffs import Loop, Team
 from symloop.runtime.run import Run
+from symloop.runtime.run_record import run_record, unless_added_already
 from symloop.runtime.start import Start
-from symloop.runtime.step import Suspended
+from symloop.runtime.step import Suspended, add_steering
 from symloop.runtime.subagents import check_nesting, current_caller, inherit_arguments, own_store_for
 from symloop.runtime.tool_calls import answer_unstarted_calls
-from symloop.session import RunBegan, Session, Withdrawn
+from symloop.session import Unsent, Withdrawn
 from symloop.store import open_store
-
-Loop = Callable[[Run], Awaitable[Outcome]]
 
 
 async def execute(
@@ -38,7 +39,8 @@ async def execute(
     own_store = own_store_for(agent, parent)
     store = own_store or (parent.payer.store if parent else open_store("memory"))
     # Nobody could find a sub-agent's unnamed session again, to go on with it or to delete it, so it is not stored.
-    session, may_create = find_session(start.session, start.user, own_store if start.session or not parent else None)
+    is_findable = bool(start.session or not parent)
+    session, may_create = find_session(start.session, start.user, own_store if is_findable else None)
     if caller:
         check_nesting(caller, session, settings.name)
     state = live(session)
@@ -47,20 +49,29 @@ async def execute(
     await state.stop_keeping_alive()
     run = None
     try:
-        async with writing(
-            session,
-            store,
-            agent=settings.name,
-            create=may_create and bool(prompt.blocks),
-            wait_s=settings.session_wait_s,
-        ) as journal:
+        async with AsyncExitStack() as in_use:
+            in_use.callback(keep_loaded, session, store)
+            journal = await in_use.enter_async_context(
+                writing(
+                    session,
+                    store,
+                    agent=settings.name,
+                    create=may_create and (prompt is None or bool(prompt.blocks)),
+                    wait_s=settings.session_wait_s,
+                )
+            )
+            journal.is_provisional = not start.keep_unsent
             await state.stop_keeping_alive()  # The run that we waited for may have started it again.
-            prompt = _unless_added_already(prompt, session, start.run_id)
-            began, given_budgets = run_record(start, resumed=None if prompt.blocks else session.run)
+            await open_sessions.continue_in(session, store)
+            prompt = unless_added_already(prompt or await start.prompt_for(session), session, start)
+            team = Team(agent, loop, earlier=session.run)
+            began, given_budgets = run_record(
+                start, session, is_resumed=not prompt.blocks, agents=team.names, caller=caller
+            )
             run = await new_run(
                 agent,
                 start,
-                run_id=began.id,
+                began=began,
                 given_budgets=given_budgets,
                 journal=journal,
                 toolbox=toolbox,
@@ -70,16 +81,28 @@ async def execute(
                 on_usage=on_usage,
                 reader=reader,
             )
-            run.reporter.emit(
-                events.RunStarted,
-                agent=settings.name,
-                session_id=session.id,
-                parent_run_id=parent.id if parent else None,
-                parent_call_id=caller.call_id if caller else None,
-            )
-            with state.streaming_to(reader):
-                outcome = await _drive(run, loop, start=start, prompt=prompt, began=began)
+            await team.take_over(run, began.agents)
+            is_kept_open = settings.keep_open and is_findable
+            try:
+                with state.running(reader, is_kept_open=is_kept_open):
+                    run.reporter.emit(
+                        events.RunStarted,
+                        agent=run.settings.name,
+                        session_id=session.id,
+                        parent_run_id=parent.id if parent else None,
+                        parent_call_id=caller.call_id if caller else None,
+                    )
+                    resume.open_run(run, start, prompt=prompt, began=began)
+                    outcome = await _drive(run, team, start)
+            except BaseException:
+                if run.tool_activity.finishing:  # The caller goes now. The session stays in use until they are done.
+                    finish_in_background(run, in_use.pop_all())
+                raise
+            was_refused = outcome is Outcome.BUDGET_EXHAUSTED and journal.take_back_if_provisional()
+            journal.is_provisional = False
             await run.conversation.learning.save()
+            if is_kept_open and not was_refused:
+                await open_sessions.add(session, store, settings.clock)
             keep_alive_until_next_run(run.conversation, store)
         result = run.result(outcome)
         run.reporter.emit(events.RunFinished, result)
@@ -93,42 +116,39 @@ async def execute(
         raise
     finally:
         if run:
-            run.has_ended = True
+            run.has_ended = not run.tool_activity.finishing  # Until then, their sub-agents are charged to this run.
             run.reporter.close_stream()
 
 
-def _unless_added_already(prompt: Parts, session: Session, run_id: str | None) -> Parts:
-    """A caller that names its run may be asking for the second time, and then only resumes it."""
-    if run_id and session.run and session.run.id == run_id:
-        return Parts.empty()
-    if run_id and not prompt.blocks:
-        raise SessionError(f"Session {session.id!r} has gone on with another run, so this one cannot.")
-    return prompt
-
-
-async def _drive(run: Run, loop: Loop, *, start: Start, prompt: Parts, began: RunBegan) -> Outcome:
-    """Add what the caller brought to the session, run the loop, and leave the history valid however that ends."""
-    session, asked = run.session, None
-    resume.add_results(run, prompt.results)
-    if prompt.blocks:
-        asked = resume.add_prompt(run, prompt)
-    else:
-        resume.pick_up(run, start.approvals, is_retry=start.run_id is not None)
-    if began != session.run:
-        session.append(began)
+async def _drive(run: Run, team: Team, start: Start) -> Outcome:
+    """Run the loop, and leave the history valid however that ends."""
+    session, inbox = run.session, live(run.session).inbox
     try:
-        return await loop(run)
-    except Exhausted:
+        if start.before_loop:
+            await start.before_loop(run)
+        while True:
+            with suppress(HandedOff):
+                outcome = await team.loop(run)
+                if outcome is not Outcome.DONE or inbox.close_if_empty():
+                    return outcome
+                run.output = None  # Someone has said more since that answer was asked for.
+                add_steering(run)
+            assert session.run is not None
+            await team.take_over(run, session.run.agents)
+    except Exhausted as exhausted:
+        run.payer.refusal = exhausted
+        if session.messages[-1] is run.prompt and not run.steps:
+            session.append(Unsent())
         return Outcome.BUDGET_EXHAUSTED
     except Suspended:
         return Outcome.MAX_STEPS
     except (ConfigError, PlacementError, ProviderError) as error:
-        can_be_resumed = isinstance(error, ProviderError) and not (
-            error.blames_request or error.cause is ErrorCause.SAFETY
-        )
-        if session.messages[-1] is asked and not run.steps and not can_be_resumed:
+        is_passing = isinstance(error, ProviderError) and not (error.blames_request or error.cause is ErrorCause.SAFETY)
+        if session.messages[-1] is run.prompt and not run.steps and not is_passing:
             session.append(Withdrawn())
         raise
     except (asyncio.CancelledError, SessionError):
         answer_unstarted_calls(run)
         raise
+    finally:
+        add_steering(run, is_last=True)  # What came too late for this run waits in the session for the next.

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from symloop.config.inputs import Parts
+from symloop.config.inputs import MAX_TEXT_CHARS, Parts
 from symloop.errors import ConfigError, SessionError
 from symloop.messages import Message, Stop, ToolResult
 from symloop.runtime.rejections import set_aside_refused
 from symloop.runtime.run import Run
-from symloop.runtime.start import Decisions
+from symloop.runtime.start import Decisions, Start
 from symloop.runtime.tool_calls import can_stay_open
-from symloop.session import Paused
+from symloop.session import Paused, RunBegan, Withdrawn
 from symloop.tools import ClientTool, to_result, with_capped_text
 
 UNKNOWN = "The run was interrupted, so the outcome of this call is unknown: it may or may not have taken effect."
 GO_ON = "Go on from where you stopped. Tools are available."
+
+
+def open_run(run: Run, start: Start, *, prompt: Parts, began: RunBegan) -> None:
+    """Add what the caller brought to the session."""
+    add_results(run, prompt.results)
+    if prompt.blocks:
+        add_prompt(run, prompt)
+    else:
+        pick_up(run, start.approvals, is_retry=bool(start.run_id or start.idempotency_key))
+    if began != run.session.run:
+        run.session.append(began)
 
 
 def add_results(run: Run, results: list[ToolResult]) -> None:
@@ -26,19 +37,20 @@ def add_results(run: Run, results: list[ToolResult]) -> None:
     given = [result.call_id for result in results]
     if len(set(given) & expected) < len(given):
         raise SessionError(f"Results came for calls {given}, but those that wait for one are {sorted(expected)}.")
-    for result in results:
-        session.append(with_capped_text(result, result.text, run.settings.max_tool_output_chars))
+    for result in results:  # The caller has chosen what the model should see, so only a prompt's limit applies.
+        session.append(with_capped_text(result, result.text, MAX_TEXT_CHARS))
 
 
-def add_prompt(run: Run, prompt: Parts) -> Message:
+def add_prompt(run: Run, prompt: Parts) -> None:
     """Add the user's message, after answering any calls that the last run left open."""
     session = run.session
     reason = "Not run: the user went on without approving." if session.approvals else UNKNOWN
     session.extend([ToolResult.error(call, reason) for call in session.open_calls])
+    if session.has_unsent_prompt:  # It would be refused again, or paid for long after it was meant.
+        session.append(Withdrawn())
     set_aside_refused(run)
     message = run.prompt = Message("user", tuple(prompt.blocks))
     run.conversation.add_prompt(message, prompt.marks)
-    return message
 
 
 def pick_up(run: Run, decisions: Decisions | None, *, is_retry: bool) -> None:

@@ -32,14 +32,14 @@ def without_media(block: Block, media: set[int]) -> Blocks:
     if not isinstance(block, ToolResult):
         return (MEDIA_LEFT_OUT,)
     content = tuple(MEDIA_LEFT_OUT if place in media else part for place, part in enumerate(block.content))
-    return (replace(block, content=content),)
+    return (replace(block, content=content, uncut=None),)
 
 
 def shortened(block: Block, max_chars: int) -> Blocks:
     """The block with no more than about `max_chars` characters of text."""
     match block:
         case ToolResult() if len(block.text) > max_chars:
-            return (with_capped_text(block, block.uncut or block.text, max_chars),)
+            return (replace(with_capped_text(block, block.uncut or block.text, max_chars), uncut=None),)
         case Text() if len(block.text) > max_chars:
             return with_capped_text(ToolResult("", ()), block.text, max_chars).content
         case ToolCall() if len(block.arguments_json) > max_chars:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -18,6 +18,8 @@ Deps = TypeVar("Deps", default=Any)
 
 Decisions = Mapping[str, bool | str]
 """Maps the id of each approval to True, False, or a reason for saying no."""
+PromptFunction = Callable[[Session], Awaitable[UserPrompt | None]]
+"""Gives the prompt, or None to resume, once the run is the session's only writer and has all that others added."""
 
 
 class RunOptions(TypedDict, Generic[Deps], total=False):
@@ -31,24 +33,35 @@ class RunOptions(TypedDict, Generic[Deps], total=False):
     """A cache policy for this run alone."""
     budget: Budgets
     """Budgets that apply on top of the agent's own."""
+    tags: Mapping[str, str] | None
+    """Labels such as `{"tenant": "acme"}`, for `Budget(per="tenant")` and for reports. Sub-agents inherit them."""
+    idempotency_key: str | None
+    """Names this submission within its session. Sent twice, even to two processes, the prompt is run once."""
+    keep_unsent: bool
+    """With False, a run that ends before its first model call, as when a budget refuses it, stores nothing."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Start:
     """The arguments of `run` or `resume`, and those that only a durable run or a job gives."""
 
-    prompt: UserPrompt | None
+    prompt: UserPrompt | PromptFunction | None
     session: Session | str | None = None
     user: str | None = None
     deps: Any = None
     cache: CacheChoice = None
     budget: Budgets = None
+    tags: Mapping[str, str] | None = None
+    idempotency_key: str | None = None
+    keep_unsent: bool = True
     approvals: Decisions | None = None
 
     run_id: str | None = None
     """Made by a caller that may ask twice. If that run has begun, it goes on as if it had never been interrupted."""
     counters: tuple[Pot, ...] = ()
     """Pots with no limit, which total in the ledger what the run and its sub-agents are charged."""
+    before_loop: Callable[[Any], Awaitable[None]] | None = None
+    """Is given the `Run` once the prompt is in its session, whichever agent's loop then works on it."""
     dispatcher: Dispatcher | None = None
     """Makes the run's own model calls, but not its sub-agents'."""
     earlier_failures: int = 0
@@ -57,7 +70,7 @@ class Start:
     @classmethod
     def of(
         cls,
-        prompt: UserPrompt | None,
+        prompt: UserPrompt | PromptFunction | None,
         session: Session | str | None,
         options: Mapping[str, Any],
         approvals: Decisions | None = None,
@@ -70,13 +83,23 @@ class Start:
             )
         return cls(prompt=prompt, session=session, approvals=approvals, **options)
 
-    def read_prompt(self) -> Parts:
-        """The prompt, checked. It has no parts when the session is to be resumed."""
-        if self.prompt is None:
+    def read_prompt(self) -> Parts | None:
+        """The prompt, checked. It has no parts when the session is to be resumed, and is None if it is a function."""
+        key = self.idempotency_key
+        if key is not None and not (isinstance(key, str) and key and self.session and self.prompt is not None):
+            raise ConfigError(f"idempotency_key={key!r:.80} must be a string, and go with a prompt and a session.")
+        return None if callable(self.prompt) else self._checked(self.prompt)
+
+    async def prompt_for(self, session: Session) -> Parts:
+        """The prompt that the caller's function gives for the session, checked."""
+        return self._checked(await self.prompt(session) if callable(self.prompt) else self.prompt)
+
+    def _checked(self, given: UserPrompt | None) -> Parts:
+        if given is None:
             if self.session is None:
                 raise ConfigError("Give a prompt, or a session to resume.")
             return Parts.empty()
-        prompt = read_parts(self.prompt, "prompt")
+        prompt = read_parts(given, "prompt")
         if not prompt.blocks and not prompt.results:
             raise ConfigError("The prompt is empty. To go on without one, use resume(session).")
         if self.approvals:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from functools import partial
 
+from symloop import events
 from symloop.budget import Exhausted
-from symloop.conversation import CallSpec, records_of
+from symloop.conversation import CallSpec, live, records_of
 from symloop.errors import ErrorCause, ProviderError
 from symloop.messages import Message, Reply, Stop
 from symloop.runtime.compaction import compact_if_full
 from symloop.runtime.rejections import Recovery, set_aside_refused_turn
 from symloop.runtime.run import Run
-from symloop.session import Edited
+from symloop.session import Edited, Queued
 
 CLOSING_NOTE = (
     "The budget for this task is nearly spent, and no more tools will run. "
@@ -25,11 +28,14 @@ class Suspended(Exception):
     """The run was asked to end before its next model call."""
 
 
-async def next_reply(run: Run) -> Reply:
+async def next_reply(run: Run, before_step: Callable[[Run], object]) -> Reply:
     """The next reply, paid for and saved. Raises `Exhausted` when not even a closing answer fits."""
     await run.reporter.wait_for_readers()
     if run.is_suspended:
         raise Suspended
+    add_steering(run)
+    if inspect.isawaitable(preparing := before_step(run)):
+        await preparing
     reply = await _accepted_reply(run)
     while reply.stop is Stop.REFUSED and (run.conversation.models.fail_over() or set_aside_refused_turn(run)):
         try:
@@ -41,6 +47,13 @@ async def next_reply(run: Run) -> Reply:
     run.steps += 1
     run.last_reply = reply
     return reply
+
+
+def add_steering(run: Run, *, is_last: bool = False) -> None:
+    """Add what a person has said to the run since its last step. After the last time, the run takes no more."""
+    for message in live(run.session).inbox.take(close=is_last):
+        run.session.append(Queued(message))
+        run.reporter.emit(events.Steered, message.text)
 
 
 async def _accepted_reply(run: Run) -> Reply:
@@ -69,12 +82,12 @@ async def _made_room(run: Run) -> bool:
 async def _step_or_close(run: Run, edits: tuple[Edited, ...]) -> Reply:
     session, conversation = run.session, run.conversation
     # Without tool results there is nothing to base a closing answer on, so a plain try is the best use of what is left.
-    has_findings = bool(session.messages[-1].results)
-    turn = partial(CallSpec, keep=records_of, edits=edits)
+    has_findings = bool(session.unanswered_results if run.steps else session.messages[-1].results)
+    turn = partial(CallSpec, keep=partial(records_of, allowed_tools=run.allowed_tools), edits=edits)
     try:
         if not edits:  # They name positions, which a summary would change.
             await compact_if_full(run)
-        step = partial(turn, purpose="step", messages=len(session.messages))
+        step = partial(turn, purpose="step", messages=len(session.messages), note=_tools_note(run))
         return await conversation.call(
             step(useful_output_tokens=ANSWER_TOKENS, keeps_room=True) if has_findings else step()
         )
@@ -84,3 +97,11 @@ async def _step_or_close(run: Run, edits: tuple[Edited, ...]) -> Reply:
             raise
         closing = turn(purpose="closing", messages=len(session.messages), note=Message.note(CLOSING_NOTE))
         return await conversation.call(closing)
+
+
+def _tools_note(run: Run) -> Message | None:
+    """Taking tools out of the request would lose the whole cache, so the model is told which ones it may call."""
+    if run.allowed_tools is None or run.session.messages[-1].role == "assistant":  # A paused turn must go on as it is.
+        return None
+    names = ", ".join(sorted(run.allowed_tools))
+    return Message.note(f"In your next reply, call only these tools: {names}." if names else "Reply without any tool.")

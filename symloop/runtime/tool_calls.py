@@ -12,11 +12,12 @@ from symloop.conversation import keep_alive_during_tools
 from symloop.errors import ErrorCause, ProviderError, ToolError
 from symloop.messages import ToolCall, ToolResult
 from symloop.results import Outcome
+from symloop.runtime.endings import Finish, HandedOff, Handoff, UnknownHandoff, finished_output, record_ending
 from symloop.runtime.run import Run
 from symloop.runtime.subagents import CALLER, Caller
 from symloop.runtime.threads import carry_into_threads
 from symloop.session import Paused
-from symloop.tools import ClientTool, Context, to_result
+from symloop.tools import ClientTool, to_result
 
 RunTool = Callable[[Run, ToolCall], Awaitable[object]]
 
@@ -25,26 +26,29 @@ async def answer_open_calls(run: Run, run_tool: RunTool) -> Outcome | None:
     """Give each open call a result, or return the outcome that says who must."""
     session, tools = run.session, run.conversation.tools
     if not (calls := session.open_calls):
-        return None
+        return _ending(run)
     if not session.approvals and not run.tool_activity.is_approved:
         waiting = tuple(call.id for call in calls if call.name in tools and tools[call.name].needs_approval(call))
         if waiting:  # The whole turn waits: its calls may depend on each other.
             session.append(Paused(waiting))
     if session.approvals:
         return Outcome.AWAITING_APPROVAL
-    run.tool_activity.is_approved = False
+    was_approved, run.tool_activity.is_approved = run.tool_activity.is_approved, False
     await run.reporter.wait_for_readers()
     await run.save()  # Saved first, a yes cannot be used again after a crash.
     max_chars = _max_chars_for_each(run, len(calls))
     for batch in _batches(run, calls):
         if run.conversation.safety_stop:
             break
-        await _finish_all(run, [asyncio.create_task(_answer(run, call, run_tool, max_chars)) for call in batch])
+        tasks = {asyncio.create_task(_answer(run, call, run_tool, max_chars)): call for call in batch}
+        await _finish_all(run, tasks, was_approved=was_approved)
     if safety_stop := run.conversation.safety_stop:
         session.extend([ToolResult.error(call, "Not run: the provider stopped it.") for call in session.open_calls])
         raise safety_stop
     if session.open_calls:
         return Outcome.AWAITING_TOOLS
+    if outcome := _ending(run):
+        return outcome
     return Outcome.TOOL_FAILED if _keeps_failing(run, calls) else None
 
 
@@ -66,7 +70,18 @@ async def invoke(run: Run, call: ToolCall) -> object:
     tools = run.conversation.tools
     if call.name not in tools:
         raise ToolError(f"There is no tool named {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
-    return await tools[call.name].run(call, Context(run.deps, run.session.user, run.session.id, call.id))
+    return await tools[call.name].run(call, run.context(call.id))
+
+
+def _ending(run: Run) -> Outcome | None:
+    """Follow a `Finish` or a `Handoff` that a tool has returned."""
+    session = run.session
+    if session.finished:
+        run.output = finished_output(run, session.finished)
+        return Outcome.DONE
+    if session.run and session.run.agents != run.agents:
+        raise HandedOff
+    return None
 
 
 def _keeps_failing(run: Run, calls: Sequence[ToolCall]) -> bool:
@@ -101,22 +116,36 @@ def _batches(run: Run, calls: Sequence[ToolCall]) -> list[list[ToolCall]]:
     return [batch for batch in batches if batch]
 
 
-async def _finish_all(run: Run, tasks: list[asyncio.Task[None]]) -> None:
-    """Run all to their end, keeping the cache alive. If one fails or we are cancelled, none is left running."""
+async def _finish_all(run: Run, tasks: dict[asyncio.Task[None], ToolCall], *, was_approved: bool) -> None:
+    """Run all to their end, keeping the cache alive. If one fails or we are cancelled, stop all that may stop."""
     keep_alive = None
     try:
         await asyncio.sleep(0)  # Tools that wait for nothing are done after this.
         for task in tasks:
-            if not (keep_alive or task.done()):
-                keep_alive = keep_alive_during_tools(run.conversation)
-            await task
+            if not task.done():
+                keep_alive = keep_alive or keep_alive_during_tools(run.conversation)
+                await asyncio.wait([task])  # Awaiting the task itself would pass a cancellation on to it.
+            task.result()
     except BaseException:
-        await _cancel(tasks)
-        if keep_alive:
-            await keep_alive.stop(at_once=True)
+        activity = run.tool_activity
+        activity.finishing = [
+            task for task, call in tasks.items() if not task.done() and _must_finish(run, call, was_approved)
+        ]
+        try:
+            await _cancel([task for task in tasks if task not in activity.finishing])
+        finally:
+            if keep_alive:
+                await keep_alive.stop(at_once=True)
         raise
     if keep_alive:
         await keep_alive.stop()
+
+
+def _must_finish(run: Run, call: ToolCall, was_approved: bool) -> bool:
+    """Whether the call has begun a side effect that a cancellation must not cut in half."""
+    tool = run.conversation.tools.get(call.name)
+    has_begun = call.id in run.tool_activity.running or call not in run.session.open_calls
+    return bool(tool and has_begun and (tool.finish_on_cancel or (was_approved and tool.needs_approval(call))))
 
 
 async def _answer(run: Run, call: ToolCall, run_tool: RunTool, max_chars: int) -> None:
@@ -125,7 +154,12 @@ async def _answer(run: Run, call: ToolCall, run_tool: RunTool, max_chars: int) -
     run.reporter.emit(events.ToolStarted, call)
     started_at, exception = clock.now(), None
     try:
-        result = to_result(call.id, await _within_time(run, call, run_tool), max_chars)
+        value = await _within_time(run, call, run_tool)
+        result = to_result(
+            call.id, record_ending(run, value) if isinstance(value, Finish | Handoff) else value, max_chars
+        )
+    except UnknownHandoff:
+        raise
     except ToolError as error:
         result = to_result(call.id, str(error), max_chars, is_error=True)
     except (Exception, SystemExit, asyncio.CancelledError) as error:

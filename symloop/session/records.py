@@ -16,6 +16,9 @@ class RunBegan:
     id: str
     budgets: tuple[dict[str, Any], ...] = ()
     """The budgets given on the call, which still apply when the run is resumed."""
+    tags: tuple[tuple[str, str], ...] = ()
+    agents: tuple[str, ...] = ()
+    """The name of the agent that was called, and of each to which the conversation has been handed since."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +68,25 @@ class Withdrawn:
 
 
 @dataclass(frozen=True, slots=True)
+class Unsent:
+    """No budget could pay for the last prompt. Resuming sends it after all, and a new prompt replaces it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    """A user's message that came while calls were open. It joins the messages once they have their results."""
+
+    message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """A tool has ended the run with this output."""
+
+    output_json: str
+
+
+@dataclass(frozen=True, slots=True)
 class Revised:
     """How version 0.1 stored an edit of the last tool results: the model sees these in their place."""
 
@@ -108,7 +130,21 @@ class Compaction:
     planner: dict[str, Any] = field(repr=False)
 
 
-Record = Message | ToolResult | RunBegan | Epoch | Step | Paused | Withdrawn | Revised | Edited | Compaction
+Record = (
+    Message
+    | ToolResult
+    | Queued
+    | Edited
+    | Revised
+    | Withdrawn
+    | Unsent
+    | Compaction
+    | RunBegan
+    | Epoch
+    | Step
+    | Paused
+    | Finished
+)
 
 # These names are stored, so they outlive any renaming of the classes.
 STORED_TYPES: dict[str, Any] = {
@@ -124,6 +160,9 @@ STORED_TYPES: dict[str, Any] = {
     "step": Step,
     "paused": Paused,
     "withdrawn": Withdrawn,
+    "unsent": Unsent,
+    "queued": Queued,
+    "finished": Finished,
     "revised": Revised,
     "replacement": Replacement,
     "edited": Edited,

@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Never, Self
 
@@ -17,7 +17,20 @@ from symloop.messages import Message, Reply, ToolCall, ToolResult, json_bytes
 from symloop.money import to_usd
 from symloop.session.formats import MessageFormat, messages_in_format, records_from_messages
 from symloop.session.portable import PortableSession
-from symloop.session.records import Compaction, Edited, Epoch, Paused, Record, Revised, RunBegan, Step, Withdrawn
+from symloop.session.records import (
+    Compaction,
+    Edited,
+    Epoch,
+    Finished,
+    Paused,
+    Queued,
+    Record,
+    Revised,
+    RunBegan,
+    Step,
+    Unsent,
+    Withdrawn,
+)
 from symloop.session.visible import READ_ONLY, VisibleMessages
 
 GENERATED = "auto-"
@@ -48,6 +61,9 @@ class Session:
         """False once it is known to have existed, so that using a deleted session cannot bring it back empty."""
         self.ledger_id: str | None = None
         """What a store has named it for good. A copy made with `to_json` keeps that, and so its per-session budgets."""
+        self.is_from_json = False
+        self._only_in_store: set[str] = set()
+        """The ids of the calls whose uncut output is no longer in memory."""
         self.reset()
 
     @classmethod
@@ -55,7 +71,7 @@ class Session:
         """The session that `to_json` wrote. Pass it as `session=`. It stays out of the agent's store."""
         saved = PortableSession.from_json(text)
         session = cls(saved.id, saved.user)
-        session.ledger_id = saved.ledger_id
+        session.ledger_id, session.is_from_json = saved.ledger_id, True
         session.reset(saved.start)
         try:
             session.extend(saved.records)
@@ -94,6 +110,12 @@ class Session:
         self.last_reply: Reply | None = None
         """Its reply, until a user message follows."""
         self.pico: int | None = 0
+        self.finished: Finished | None = None
+        """How a tool ended the last run, until a message follows."""
+        self.has_unsent_prompt = False
+        self.uncut_chars = 0
+        """How much tool output is in memory beside the shortened form that the model saw."""
+        self._queued: list[Message] = []
         self._paused: tuple[str, ...] = ()
         self._calls: dict[str, ToolCall] = {}
         self._results: dict[str, ToolResult] = {}
@@ -116,6 +138,7 @@ class Session:
 
     @property
     def length(self) -> int:
+        """How many records the whole log has."""
         return self.start + len(self.log)
 
     @property
@@ -124,7 +147,13 @@ class Session:
         return to_usd(self.pico)
 
     @property
+    def agent(self) -> str | None:
+        """The name of the agent that last had the conversation."""
+        return self.run.agents[-1] if self.run and self.run.agents else None
+
+    @property
     def steps(self) -> list[Step]:
+        """The model calls that are loaded, which are those since the last summary."""
         return [record for record in self.log if isinstance(record, Step)]
 
     @property
@@ -140,6 +169,7 @@ class Session:
 
     @property
     def approvals(self) -> tuple[Approval, ...]:
+        """The calls that wait for a yes or a no."""
         return tuple(Approval(self._approval_id(call), call) for call in self.open_calls if call.id in self._paused)
 
     def full_output(self, call_id: str) -> str:
@@ -148,14 +178,18 @@ class Session:
             carried = record.messages if isinstance(record, Compaction) else ()
             for result in (record, *(each for message in reversed(carried) for each in message.results)):
                 if isinstance(result, ToolResult) and result.call_id == call_id:
+                    if result.uncut is None and call_id in self._only_in_store:
+                        raise SessionError(f"The output of {call_id!r} is only in the store. Use sessions.get.")
                     return result.uncut or result.text
         raise SessionError(f"No result for call {call_id!r} since the last compaction. Read the stored transcript.")
 
     def extend(self, records: Iterable[Record]) -> None:
+        """Add these records to the log."""
         for record in records:
             self.append(record)
 
     def append(self, record: Record) -> None:
+        """Add a record to the log. On a stored session, only what is added during a run is saved."""
         match record:
             case Message():
                 self._add_message(record)
@@ -171,6 +205,14 @@ class Session:
                 self._paused = record.call_ids
             case Withdrawn():
                 list.pop(self._messages)
+                self.has_unsent_prompt = False
+            case Unsent():
+                self.has_unsent_prompt = True
+            case Queued():
+                self._queued.append(record.message)
+                self._add_queued()
+            case Finished():
+                self.finished = record
             case Revised():
                 list.__setitem__(self._messages, self._after_last_reply(), Message("user", record.results))
             case Edited():
@@ -183,8 +225,19 @@ class Session:
 
     def drop_before(self, position: int) -> None:
         """Free the log ahead of a compaction."""
-        del self.log[: position - self.start]
-        self.start = position
+        self.log, self.start = self.log[position - self.start :], position
+        self.uncut_chars = sum(len(record.uncut or "") for record in self.log if isinstance(record, ToolResult))
+
+    def drop_uncut_output(self, *, keep_chars: int, before: int) -> None:
+        """Free the oldest uncut tool output among the first `before` records, which a store must have."""
+        log, lighter = self.log.copy(), dict[int, ToolResult]()
+        for at, record in enumerate(self.log[: before - self.start]):
+            if self.uncut_chars > keep_chars and isinstance(record, ToolResult) and record.uncut:
+                log[at] = lighter[id(record)] = replace(record, uncut=None)
+                self.uncut_chars -= len(record.uncut)
+                self._only_in_store.add(record.call_id)
+        self._results = {call_id: lighter.get(id(result), result) for call_id, result in self._results.items()}
+        self._messages, self.log = self._messages.with_results(lighter), log
 
     def _after_last_reply(self) -> int:
         ends = range(len(self.messages), 0, -1)
@@ -195,7 +248,7 @@ class Session:
             raise SessionError(f"Tool calls {[call.id for call in self.open_calls]} need results before a message.")
         list.append(self._messages, message)
         self._calls = {call.id: call for call in message.calls}
-        self._turn_position = self.length
+        self._turn_position, self.finished, self.has_unsent_prompt = self.length, None, False
         is_reply = message.role == "assistant"
         self.last_reply = Reply(message, self.last_reply.stop) if is_reply and self.last_reply else None
 
@@ -203,10 +256,16 @@ class Session:
         if result.call_id not in self._calls or result.call_id in self._results:
             raise SessionError(f"No tool call {result.call_id!r} is waiting for a result.")
         self._results[result.call_id] = result
+        self.uncut_chars += len(result.uncut or "")
         if len(self._results) == len(self._calls):
             # Results are logged as they finish, and sent in the order of the calls.
             list.append(self._messages, Message("user", tuple(self._results[call_id] for call_id in self._calls)))
             self._calls, self._results, self._paused = {}, {}, ()
+            self._add_queued()
+
+    def _add_queued(self) -> None:
+        while self._queued and not self._calls:
+            self._add_message(self._queued.pop(0))
 
     def _apply_edit(self, edit: Edited) -> None:
         edited = self._messages.edited(edit)
@@ -218,7 +277,7 @@ class Session:
         if step.usage is not None:
             self.pico = None if self.pico is None or step.pico is None else self.pico + step.pico
         if step.purpose in ("step", "closing"):
-            self.last_step = step
+            self.last_step, self.has_unsent_prompt = step, False
             self.last_reply = Reply(Message("assistant", ()), step.stop)  # An empty reply leaves no message.
 
     def _approval_id(self, call: ToolCall) -> str:

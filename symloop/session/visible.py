@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from symloop.errors import SessionError
-from symloop.messages import Block, Message
+from symloop.messages import Block, Message, ToolResult
 from symloop.session.records import Edited
 
 READ_ONLY = (
@@ -41,6 +41,16 @@ class VisibleMessages(list[Message]):
         later = range(min(changes, default=len(self)), len(self))
         replies = {position for position in later if self[position].role == "assistant"}
         return VisibleMessages(messages, self.without_thinking | replies)
+
+    def with_results(self, by_identity: Mapping[int, ToolResult]) -> VisibleMessages:
+        """These messages with some results, found by their `id()`, swapped for others that are sent the same."""
+        messages = (
+            replace(message, blocks=tuple(by_identity.get(id(block), block) for block in message.blocks))
+            if any(id(block) in by_identity for block in message.blocks)
+            else message
+            for message in self
+        )
+        return VisibleMessages(messages, self.without_thinking)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (list(self), self.without_thinking)

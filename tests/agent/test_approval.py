@@ -55,6 +55,8 @@ async def test_a_yes_is_used_up_by_a_call_that_was_interrupted(sim, agent, refun
     while not refunds:
         await asyncio.sleep(0.001)
     task.cancel()
+    await asyncio.wait([task])
+    await sim.clock.sleep(agent.tool_timeout_s)  # An approved call outlives a cancel, but not its time limit.
     assert (await agent.resume("s")).output == "Done."
     assert refunds == [666]
     assert "unknown" in sim.requests[1].results[0]

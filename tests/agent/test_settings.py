@@ -53,7 +53,7 @@ def test_a_class_keeps_attributes_of_its_own():
 
 def test_the_typed_keywords_are_the_settings():
     keywords = {name: annotation.__forward_arg__ for name, annotation in AgentKeywords.__annotations__.items()}
-    del keywords["on_usage"]
+    del keywords["on_usage"], keywords["before_step"]
     assert keywords | {"output_type": "Any"} == Settings.__annotations__
 
 
