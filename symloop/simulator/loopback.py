@@ -13,7 +13,9 @@ from functools import partial
 from aiohttp import web
 
 from symloop.errors import ConfigError
-from symloop.simulator.wire import MAX_BODY_BYTES, Handler
+from symloop.simulator.wire import Handler
+
+_MAX_BATCH_BYTES = 256 * 2**20
 
 _BACKLOG = 2048
 
@@ -50,7 +52,7 @@ async def _reply(handle: Handler, request: web.BaseRequest) -> web.StreamRespons
     with suppress(ConnectionError):  # The client may leave at any point.
         raw = bytearray()
         async for chunk in request.content.iter_any():
-            if len(raw) <= MAX_BODY_BYTES:
+            if len(raw) <= _MAX_BATCH_BYTES:
                 raw += chunk
         headers = {name.lower(): value for name, value in request.headers.items()}
         response = await handle(request.method, request.path, headers, bytes(raw))
