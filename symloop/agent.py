@@ -13,6 +13,7 @@ from typing import Any, Generic, Self, Unpack, cast, get_args, get_origin, overl
 from typing_extensions import TypeForm, TypeVar
 
 from symloop.budget import Budget
+from symloop.bulk import Job, JobOptions, Prompts
 from symloop.config import (
     AgentKeywords,
     Budgets,
@@ -201,6 +202,24 @@ class Agent(Settings, Generic[Deps, Output]):
     ) -> Result[Output]:
         """`resume`, for code that is not async."""
         return run_blocking(self.resume(session, approvals=approvals, **options))
+
+    async def run_many(self, prompts: Prompts, **options: Unpack[JobOptions[Deps]]) -> list[Result[Output] | Exception]:
+        """Run each prompt in a conversation of its own, and give the results in order, with errors in their places.
+
+        `budget` is for the whole job. With a store and `job="NAME"`, a second call goes on where the first one was.
+        `max_wait_s` says how long the job may take, and lets its calls use the provider's slower, cheaper tiers.
+        """
+        return await Job(self.compiled, self._execute, prompts, options).in_order()
+
+    def run_many_sync(self, prompts: Prompts, **options: Unpack[JobOptions[Deps]]) -> list[Result[Output] | Exception]:
+        """`run_many`, for code that is not async."""
+        return run_blocking(self.run_many(prompts, **options))
+
+    def run_as_completed(
+        self, prompts: Prompts, **options: Unpack[JobOptions[Deps]]
+    ) -> AsyncGenerator[tuple[int, Result[Output] | Exception]]:
+        """Like `run_many`, but yield each prompt's position and result as it finishes, and keep none of them."""
+        return Job(self.compiled, self._execute, prompts, options).as_completed()
 
     def steer(self, session: Session | str, prompt: UserPrompt, *, user: str | None = None) -> bool:
         """Add a person's message to the run that is under way on a session. The model sees it at its next step.

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from symloop.config import UserPrompt
+from symloop.config import UserPrompt, budgets_in
 from symloop.errors import ConfigError
 from symloop.runtime import RunOptions, Start
 from symloop.runtime.start import Deps
@@ -28,6 +28,10 @@ class JobOptions(RunOptions[Deps], total=False):
     """How many runs may be at work at once; 64 by default. Those that wait for a batch do not count."""
 
 
+# These two are about one submission to one session. A job's name does their work.
+_KEYWORDS = [name for name in JobOptions.__annotations__ if name not in ("idempotency_key", "keep_unsent")]
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class JobSettings:
     """A job's options, with the defaults filled in."""
@@ -41,8 +45,8 @@ class JobSettings:
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> JobSettings:
         """From a caller's keywords. Raises `ConfigError` for one that cannot work."""
-        if unknown := options.keys() - JobOptions.__annotations__.keys():
-            raise ConfigError(f"run_many takes {', '.join(JobOptions.__annotations__)}, and not {min(unknown)}.")
+        if unknown := options.keys() - set(_KEYWORDS):
+            raise ConfigError(f"run_many takes {', '.join(_KEYWORDS)}, and not {min(unknown)}.")
         rest = dict(options)
         name, wait_s, concurrency = rest.pop("job", None), rest.pop("max_wait_s", None), rest.pop("concurrency", 64)
         is_name = isinstance(name, str) and name.strip() and len(name) <= MAX_NAME_CHARS and name.isprintable()
@@ -52,6 +56,7 @@ class JobSettings:
             raise ConfigError(f"max_wait_s={wait_s!r} must be a number of seconds, zero or more. A day is 86400.")
         if type(concurrency) is not int or concurrency < 1:
             raise ConfigError(f"concurrency={concurrency!r} must be a whole number above zero.")
+        budgets_in(rest.get("budget"))
         return cls(name=name, max_wait_s=wait_s, concurrency=concurrency, start=Start.of(None, None, rest))
 
 

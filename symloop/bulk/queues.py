@@ -90,9 +90,7 @@ class Queues:
                 await self._store.drop_receipt(key)
                 continue
             if (tier := by_name.get((receipt["model"], receipt["tier"]))) is None:
-                raise ConfigError(
-                    f"The job has a batch at {receipt['model']}. Add that model to collect it."
-                )
+                raise ConfigError(f"The job has a batch at {receipt['model']}. Add that model to collect it.")
             tickets = [Ticket(tier=tier, hold=hold, **receipt["requests"][hold.id]) for hold in holds]
             self._unclaimed |= {ticket.session_id: ticket for ticket in tickets}
             self.all_claimed.clear()

@@ -107,10 +107,10 @@ class JobRecord:
         return ("session", self._user or "", session_id, "job")
 
     def _task(self) -> dict[str, str]:
-        agent = self._agent
+        agent, layers = self._agent, self._agent.instructions.fixed.blocks
         return {
             "model": _digest(agent.providers[0].model.id),
-            "instructions": _digest([layer.text for layer in agent.instructions.blocks if isinstance(layer, Text)]),
+            "instructions": _digest([layer.text for layer in layers if isinstance(layer, Text)]),
             "output_type": _digest(agent.answer and agent.answer.spec.schema),
         }
 

@@ -23,7 +23,9 @@ from symloop.simulator.connecting import Endpoint
 from symloop.simulator.output import generate
 from symloop.simulator.prefix_cache import PrefixCache, Receipt, Switches
 from symloop.simulator.prompt import Prompt
+from symloop.simulator.rate_limit import Allowances, RateLimit
 from symloop.simulator.script import DEFAULT_REPLY, Fault, Item, Reply, Request, Script, as_reply
+from symloop.simulator.tiers import Queued, TierEndpoints, Tiers
 from symloop.simulator.wire import MAX_BODY_BYTES, Rejection, Response
 
 _NO_CHARGE = Charge()
@@ -63,6 +65,8 @@ class Simulator(Endpoint):
         accepts_prewarm: bool | None = None,
         filtered_words: Sequence[str] = (),
         counts_tokens: bool = True,
+        tiers: Tiers | None = None,
+        rate_limit: RateLimit | None = None,
     ) -> None:
         for name, value, valid, rule in (
             ("bytes_per_token", bytes_per_token, bytes_per_token >= 1, "at least 1"),
@@ -93,6 +97,9 @@ class Simulator(Endpoint):
         rules["prewarm"] = accepts_prewarm
         self._own_rules: dict[str, Any] = {name: value for name, value in rules.items() if value is not None}
         self._routes = Routes(settings_keep_system, openrouter_hosts)
+        self.tiers = TierEndpoints(tiers or Tiers(), self._serve, seed)
+        """Has the `batches` and the uploaded `files`, each by its id."""
+        self._allowances = Allowances(rate_limit)
         self._random = random.Random(seed)
         self._numbers = itertools.count(1)
         self._caches: dict[tuple[Model, int], PrefixCache] = {}
@@ -126,23 +133,43 @@ class Simulator(Endpoint):
         return self._total.tokens
 
     async def _handle(self, method: str, path: str, headers: Mapping[str, str], raw: bytes) -> Response:
+        await self.tiers.queue.run_due(self.clock.now())
         if (method, path) == ("GET", "/simulator/bill"):
             totals = {"bill": f"{self.bill:f}", "input_bill": f"{self.input_bill:f}"}
             return Response.of({**totals, "billed_tokens": self.billed_tokens})
         if method == "GET" and path in ("/v1/models", "/api/v1/models"):
             return Response.of(model_list())
-        if method != "POST" or not (found := self._routes.find(path)):
-            return self._routes.messages.refuse(Rejection(f"The simulator does not serve {method} {path}.", 404))
-        api, route = found
-        request = Request(api.platform, raw, headers, self.clock.now())
+        try:
+            if response := self.tiers.answer(method, path, headers, raw, self.clock.now()):
+                return response
+            if method != "POST" or not self._routes.find(path):
+                raise Rejection(f"The simulator does not serve {method} {path}.", 404)
+        except Rejection as rejection:
+            is_gpt = path.startswith(("/v1/files", "/v1/batches", "/v1/responses"))
+            return self._route("/v1/responses" if is_gpt else "/v1/messages")[0].refuse(rejection)
+        return await self._serve(path, headers, raw, None)
+
+    def _route(self, path: str) -> tuple[Api, Mapping[str, str]]:
+        return self._routes.find(path) or (self._routes.messages, {})
+
+    async def _serve(self, path: str, headers: Mapping[str, str], raw: bytes, queued: Queued | None) -> Response:
+        api, route = self._route(path)
+        request = Request(api.platform, raw, headers, queued.at if queued else self.clock.now())
+        limit_headers: dict[str, str] = {}
         if self.keep_requests:
             (self.count_requests if "count" in route else self.requests).append(request)
         try:
             prompt = self._read(api, route, request)
-            response = Response.of(api.size(prompt)) if prompt.counting else await self._answer(api, prompt)
+            if prompt.counting:
+                return Response.of(api.size(prompt))
+            self.tiers.assign(prompt, queued)
+            if not queued:
+                self._allowances.take(prompt, limit_headers)
+            response = await self._answer(api, prompt, queued)
         except Rejection as rejection:
             request.error, response = str(rejection), api.refuse(rejection)
         request.status = response.status
+        response.headers |= limit_headers
         return response
 
     def _read(self, api: Api, route: Mapping[str, str], request: Request) -> Prompt:
@@ -176,10 +203,10 @@ class Simulator(Endpoint):
             raise Rejection(too_long, code="context_length_exceeded")
         return prompt
 
-    async def _answer(self, api: Api, prompt: Prompt) -> Response:
+    async def _answer(self, api: Api, prompt: Prompt, queued: Queued | None) -> Response:
         item = DEFAULT_REPLY if prompt.prewarm else self._next_item(prompt.request)
         _raise_status(item)
-        accepted = self._accept(api, prompt)
+        accepted = self._accept(api, prompt, queued.miss_rate if queued else self.miss_rate)
         if inspect.isawaitable(item):
             item = await item
             try:
@@ -192,7 +219,7 @@ class Simulator(Endpoint):
         self._charge(accepted, _NO_CHARGE if api.is_free(output) else charge_for(prompt, accepted.receipt, output))
         try:
             # Even with no latency, requests that were sent together all look at the cache before any has written.
-            await (self.clock.sleep(self.latency_s) if self.latency_s else asyncio.sleep(0))
+            await (self.clock.sleep(self.latency_s) if self.latency_s and not queued else asyncio.sleep(0))
         finally:
             with self._lock:
                 accepted.cache.publish(accepted.receipt)
@@ -216,7 +243,7 @@ class Simulator(Endpoint):
         with self._lock:
             return self._script.pop(0) if self._script else DEFAULT_REPLY
 
-    def _accept(self, api: Api, prompt: Prompt) -> _Accepted:
+    def _accept(self, api: Api, prompt: Prompt, miss_rate: float) -> _Accepted:
         request, prefixes = prompt.request, prompt.prefixes()
         with self._lock:
             key = prompt.model, api.host(prompt)
@@ -227,7 +254,7 @@ class Simulator(Endpoint):
                 request.started_at,
                 automatic=prompt.automatic,
                 boundaries=prompt.boundaries,
-                miss=self._random.random() < self.miss_rate,
+                miss=self._random.random() < miss_rate,
             )
         request.input_tokens, request.read_tokens = prompt.tokens, receipt.read
         request.write_tokens = sum(receipt.written.values())

@@ -45,7 +45,8 @@ class QueuedTier(Tier):
     """The time within which the provider says that it will answer."""
     max_requests: int
     max_bytes: int
-    longest_poll_s: float = 60
+    longest_poll_s: float = 240
+    """A background response that is not stored is kept for only ten minutes after it is done."""
     has_labels = False
     """Whether the provider keeps our label, so that what `find` gives is certainly ours."""
 

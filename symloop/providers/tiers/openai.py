@@ -31,7 +31,6 @@ class BackgroundWindow(QueuedTier):
     """A response that is made within some hours. Each is a batch of one."""
 
     max_requests, max_bytes = 1, 200_000_000
-    longest_poll_s = 240  # A response that is not stored is kept for only ten minutes after it is done.
 
     def __init__(self, provider: SdkProvider, hours: int) -> None:
         super().__init__(provider)

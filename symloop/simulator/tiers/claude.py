@@ -80,9 +80,7 @@ def _described(batch: Batch, asked: Asked) -> Json:
         "id": batch.id,
         "type": "message_batch",
         "processing_status": "ended" if has_ended else "in_progress" if batch.cancelled_at is None else "canceling",
-        "request_counts": {
-            kind: counts[kind] for kind in _COUNTED
-        },
+        "request_counts": {kind: counts[kind] for kind in _COUNTED},
         "created_at": _time(batch.created_at),
         "expires_at": _time(batch.created_at + EXPIRES_AFTER_S),
         "ended_at": _time(batch.ends_at) if has_ended else None,
