@@ -28,7 +28,8 @@ _UNASKED_LIFE_S = 3600
 
 def decide_clearing(state: PlannerState, outline: Outline, policy: TrimPolicy, now: float) -> tuple[Clearable, ...]:
     """What the policy wants cleared from this request, oldest first. The state takes it as done."""
-    history = _history(state, outline, now)
+    shared = state.digests.count_shared(outline)
+    history = _history(state, outline, shared, now)
     if not history.clearable:
         return ()
     answer = policy.clear(history)
@@ -41,7 +42,8 @@ def decide_clearing(state: PlannerState, outline: Outline, policy: TrimPolicy, n
         raise ConfigError(f"{name}.clear() must return items of history.clearable, not {answer!r:.200}.")
     cleared = tuple(sorted(chosen))
     if cleared:
-        state.cleared_turns, state.was_cleared = len(outline.tool_turn_starts) - cleared[-1].age, True
+        state.cleared_turns = len(outline.tool_turn_starts) - cleared[-1].age
+        state.was_cleared = state.was_cleared or cleared[0].index < shared  # Or else another change comes first.
     return cleared
 
 
@@ -94,9 +96,8 @@ def _not_yet_cleared(state: PlannerState, outline: Outline, shared: int) -> Sequ
     return blocks[bisect_left(blocks, outline.tool_turn_starts[done], key=_INDEX) :]
 
 
-def _history(state: PlannerState, outline: Outline, now: float) -> History:
+def _history(state: PlannerState, outline: Outline, shared: int, now: float) -> History:
     last, rules, turn_starts = state.last, outline.model.rules, outline.tool_turn_starts
-    shared = state.digests.count_shared(outline)
     readable = shared if outline.settings == state.digests.settings else min(shared, outline.head_count)
     entries = [entry for entry in state.entries if entry.index < readable and entry.expires_at > now]
     cached_through = entries[-1].index if entries else -1
@@ -113,6 +114,7 @@ def _history(state: PlannerState, outline: Outline, now: float) -> History:
     tokens = round(outline.blocks[-1].end * last.scale) if len(outline) else 0
     return History(
         clearable=tuple(clearable),
+        cleared_turns=cleared_turns(state, outline, shared),
         tokens=tokens,
         rates=rates_for(outline.model, tokens),
         ttl=entries[-1].ttl if entries else None,

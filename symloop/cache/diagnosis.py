@@ -30,6 +30,8 @@ def find_miss(
         return None
     if change := _what_changed(before, outline, plan.shared):
         cause, detail = change
+        if cause is Cause.CLEARED and before.entries and now >= before.entries[-1].expires_at:
+            cause, detail = _why_unread(before, outline, markers, hit, now)  # The clearing spoiled nothing.
     elif provider_manages or (read > tokens and not last.is_reported):
         return None  # Nothing is promised about a managed cache, and an estimate is no proof of a small loss.
     else:

@@ -16,6 +16,7 @@ class HeadBlock(NamedTuple):
     digest: str
     label: str
     own_digest: str
+    tokens: int = 0
 
 
 class RequestDigests:
@@ -59,4 +60,4 @@ class RequestDigests:
 def head_blocks(outline: Outline) -> list[HeadBlock]:
     """The outline's tools and instructions."""
     head = outline.blocks[: outline.head_count]
-    return [HeadBlock(block.kind, block.digest, block.label, block.own_digest) for block in head]
+    return [HeadBlock(block.kind, block.digest, block.label, block.own_digest, block.tokens) for block in head]

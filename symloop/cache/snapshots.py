@@ -76,6 +76,14 @@ def read_snapshots(snapshots: Iterable[Mapping[str, Any]]) -> PlannerState:
         return PlannerState()
 
 
+def saved_head(snapshot: Mapping[str, Any]) -> list[HeadBlock]:
+    """The tools and instructions, if this snapshot has them, as a session's first does."""
+    try:
+        return _read_head(snapshot["digests"])
+    except UNREADABLE:
+        return []
+
+
 def _write_digests(digests: RequestDigests, full: bool) -> dict[str, Any]:
     # The last message's digest covers all before it, so with that one a snapshot is of use even alone.
     start = 0 if full else max(0, min(digests.messages_saved, len(digests.messages) - 1))
@@ -96,13 +104,19 @@ def _read_digests(digests: RequestDigests, saved: Mapping[str, Any]) -> None:
     if not 0 <= saved["from"] <= _MAX_BLOCKS:
         raise ValueError("no such block")
     if "head" in saved or saved["head_digest"] != digests.head_digest:
-        rows = _rows(saved.get("head", {}))
-        digests.head = [HeadBlock._make(str(row[name]) for name in HeadBlock._fields) for row in rows]
+        digests.head = _read_head(saved)
     digests.model, digests.head_digest = saved["model"], saved["head_digest"]
     digests.settings = {name: str(digest) for name, digest in saved["settings"].items()}
     digests.messages += [_UNKNOWN_DIGEST] * (saved["from"] - len(digests.messages))
     digests.messages[saved["from"] :] = saved["messages"]
     digests.is_head_saved, digests.messages_saved = True, len(digests.messages)
+
+
+def _read_head(saved: Mapping[str, Any]) -> list[HeadBlock]:
+    return [
+        HeadBlock(row["kind"], row["digest"], str(row["label"]), row["own_digest"], int(row.get("tokens", 0)))
+        for row in _rows(saved.get("head", {}))
+    ]
 
 
 def _read_hints(snapshot: Mapping[str, Any]) -> _Hints:

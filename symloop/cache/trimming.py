@@ -42,6 +42,8 @@ class History:
 
     clearable: tuple[Clearable, ...]
     """Oldest first. It starts after the turn of the last block that was cleared."""
+    cleared_turns: int
+    """How many turns come before those."""
     tokens: int
     """The size of the whole request."""
     rates: Rates

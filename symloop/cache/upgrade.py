@@ -63,15 +63,32 @@ def _upgrade_adaptive(old: Any) -> dict[str, Any] | None:
         if "version" in old:
             return dict(old)
         sent_at, gaps_s = old.get("starts", ({}, []))
-        waits = {key: value for key, value in old.items() if key.startswith(("tool ", "user "))}
         return {
             "version": 2,
-            "waits": {key: _named(value, "unended", "ended", "reused") for key, value in waits.items()},
-            "unread": old.get("unread"),
+            "waits": _merge_late_stages(old),
+            "unread": old.get("unread", [0] * 4)[:4],
             "starts": {"sent_at": sent_at, "gaps_s": _columns(gaps_s, "some", "head", "prompt")},
         }
     except UNREADABLE:
         return None
+
+
+def _merge_late_stages(old: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 split the waits after a conversation's fourth request into stages 3, 4 and 5. They are now one."""
+    by_key: dict[str, list[Any]] = {}
+    for key, histogram in old.items():
+        kind, _, stage = key.partition(" ")
+        if stage:
+            by_key.setdefault(f"{kind} {min(int(stage), 3)}", []).append(histogram)
+    merged = {}
+    for key, histograms in by_key.items():
+        unended, ended, reused = zip(*histograms, strict=True)
+        merged[key] = {"unended": sum(unended), "ended": _add_up(ended), "reused": _add_up(reused)}
+    return merged
+
+
+def _add_up(rows: Sequence[Sequence[float]]) -> list[float]:
+    return [sum(column) for column in zip(*rows, strict=True)]
 
 
 def _named(values: Sequence[Any], *names: str) -> dict[str, Any]:

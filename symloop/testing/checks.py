@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from hypothesis import HealthCheck, Phase, Verbosity, given, settings
-
 from symloop.cache import (
     CachePolicy,
     Layout,
@@ -26,18 +24,14 @@ from symloop.cache import (
     WaitKind,
     resolve_policy,
 )
-from symloop.cache.placement import IllegalPlacement
 from symloop.cache.strategy import supports
 from symloop.errors import ConfigError
 from symloop.models import find_model
 from symloop.testing.generators import MODELS, scenarios
-from symloop.testing.scenario import Scenario, describe, play
+from symloop.testing.scenario import Scenario, play
+from symloop.testing.search import BrokenRule, search
 
 _LESSONS = 3000
-
-
-class _Broken(Exception):
-    """A rule, as the report words it."""
 
 
 def check_strategy(
@@ -53,40 +47,7 @@ def check_strategy(
     usable = [name for name in models if supports(policy.strategy, find_model(name).rules)]
     if not usable:
         raise ConfigError(f"The strategy {policy.name!r} supports none of {', '.join(models)}. Name one that it does.")
-    failures: list[tuple[Scenario, Exception]] = []
-
-    @settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=(Phase.generate, Phase.shrink),
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-        verbosity=Verbosity.quiet,
-    )
-    @given(scenarios(models=usable))
-    def keeps_the_rules(scenario: Scenario) -> None:
-        try:
-            _check(policy.strategy, scenario)
-        except Exception as error:
-            failures.append((scenario, error))
-            raise
-
-    try:
-        keeps_the_rules()
-    except Exception:
-        # An impure strategy fails only some of the time, which Hypothesis would report as a flaky test.
-        if not failures:
-            raise
-    if failures:
-        scenario, error = failures[-1]
-        ours = isinstance(error, _Broken | IllegalPlacement)
-        rule = error.args[-1] if ours else f"it raised {error!r}"
-        report = (
-            f"The strategy {policy.name!r} breaks a rule: {rule}.\n\nThe smallest case found:\n{describe(scenario)}"
-        )
-        raise AssertionError(report) from (None if ours else error)
+    search(scenarios(models=usable), partial(_check, policy.strategy), f"The strategy {policy.name!r}", examples)
     _check_memory(policy)
 
 
@@ -96,7 +57,7 @@ def _check(strategy: Strategy, scenario: Scenario) -> None:
     # Backwards, so that whatever a strategy kept from one call is wrong for the next.
     for name, ask, answer in reversed(witness.answers):
         if (again := ask()) != answer:
-            raise _Broken(f"{name}() is not pure: to the same question it answered {answer!r}, and later {again!r}")
+            raise BrokenRule(f"{name}() is not pure: to the same question it answered {answer!r}, and later {again!r}")
 
 
 class _Witness:
@@ -118,13 +79,13 @@ class _Witness:
     def _refresh(self, wait: Wait) -> bool:
         answer = self._ask("refresh", wait.learned, wait)
         if not isinstance(answer, bool):
-            raise _Broken(f"refresh() must return True or False, not {answer!r}")
+            raise BrokenRule(f"refresh() must return True or False, not {answer!r}")
         return answer
 
     def _notice(self, layout: Layout) -> Notice | None:
         answer = self._strategy.notice(layout)
         if not isinstance(answer, Notice | None):
-            raise _Broken(f"notice() must return a Notice(code, message) or None, not {answer!r}")
+            raise BrokenRule(f"notice() must return a Notice(code, message) or None, not {answer!r}")
         return answer
 
     def _learn(self, learned: Any, observation: Observation) -> Any:
@@ -135,7 +96,7 @@ class _Witness:
         ask = partial(getattr(self._strategy, name), *question)
         before, answer = _as_json(learned), ask()
         if _as_json(learned) != before:
-            raise _Broken(f"{name}() changed the learned state that it was given, which other conversations share")
+            raise BrokenRule(f"{name}() changed the learned state that it was given, which other conversations share")
         self.answers.append((name, ask, answer))
         return answer
 
@@ -144,7 +105,7 @@ def _as_json(learned: Any) -> str:
     try:
         return json.dumps(learned, allow_nan=False)
     except (TypeError, ValueError) as error:
-        raise _Broken(f"learn() must return JSON, since it is stored ({error})") from None
+        raise BrokenRule(f"learn() must return JSON, since it is stored ({error})") from None
 
 
 def _check_memory(policy: Policy) -> None:

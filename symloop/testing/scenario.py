@@ -5,13 +5,14 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from symloop.cache import (
     Block,
     CacheDriver,
     CachePolicy,
+    Clearable,
     Learning,
     Marker,
     Markers,
@@ -19,12 +20,16 @@ from symloop.cache import (
     Notice,
     Planner,
     Purpose,
+    TrimPolicy,
     WaitKind,
+    as_trim_policy,
     resolve_policy,
 )
 from symloop.models import BlockKind, find_model
-from symloop.replay.player import Call, Player, TextlessRequest
+from symloop.replay.player import Call, Player
+from symloop.replay.request import NamedBlock, TextlessRequest
 from symloop.replay.trace import Step
+from symloop.simulator.prefix_cache import PrefixCache
 from symloop.usage import Usage
 
 _NOTE_TOKENS = 20
@@ -59,6 +64,12 @@ class Scenario:
     tools_ttl: str | None = None
     refresh: frozenset[WaitKind] = frozenset()
 
+    @property
+    def head(self) -> list[tuple[BlockKind, int]]:
+        """The tools and layers, as blocks."""
+        tools: list[tuple[BlockKind, int]] = [("tool", size) for size in self.tools]
+        return tools + [("instructions", size) for size in self.layers]
+
 
 class Played(NamedTuple):
     """One request as it was sent and billed."""
@@ -73,37 +84,39 @@ class Played(NamedTuple):
     notices: tuple[Notice, ...]
     usage: Usage
     miss: Miss | None
+    cleared: tuple[Clearable, ...] = ()
+    """What trimming cleared just before it."""
 
 
-def play(strategy: Any, scenario: Scenario) -> list[Played]:
+def play(strategy: Any, scenario: Scenario, *, trim: bool | TrimPolicy = False) -> list[Played]:
     """Every request and refresh of the scenario, in order of time. Each conversation has a cache of its own."""
     asked = CachePolicy(strategy, ttl=scenario.ttl, tools_ttl=scenario.tools_ttl)
     policy, _ = resolve_policy(agent=asked).for_model(find_model(scenario.model))
-    learning = Learning()
-    drivers = [
-        CacheDriver(planner=Planner(), policy=policy, learning=learning, refreshable=scenario.refresh)
-        for _ in scenario.conversations
-    ]
-    conversations = (_conversation(driver, scenario, number) for number, driver in enumerate(drivers))
+    agent = CacheDriver(
+        planner=Planner(), policy=policy, learning=Learning(), refreshable=scenario.refresh, trim=as_trim_policy(trim)
+    )
+    numbers = range(len(scenario.conversations))
+    conversations = (_conversation(replace(agent, planner=Planner()), scenario, number) for number in numbers)
     return list(heapq.merge(*conversations, key=lambda played: played.at))
 
 
 def _conversation(driver: CacheDriver, scenario: Scenario, number: int) -> Iterator[Played]:
-    prompt = TextlessRequest(find_model(scenario.model), scenario.tools, scenario.layers)
-    player, requests = Player(driver, prompt), scenario.conversations[number]
+    model, requests = find_model(scenario.model), scenario.conversations[number]
+    current = TextlessRequest(model, [NamedBlock(kind, tokens, "head") for kind, tokens in scenario.head])
+    player = Player(driver, current, PrefixCache(model.rules), scenario.pinned)
 
     def played(call: Call) -> Played:
-        plan, blocks = call.plan, tuple(prompt.outline.blocks)
         return Played(
             conversation=number,
             at=call.at,
-            purpose=plan.purpose,
-            blocks=blocks,
-            markers=plan.markers,
-            automatic=plan.automatic,
-            notices=plan.notices,
+            purpose=call.plan.purpose,
+            blocks=tuple(current.outline.blocks),
+            markers=call.plan.markers,
+            automatic=call.plan.automatic,
+            notices=call.plan.notices,
             usage=call.usage,
             miss=call.miss,
+            cleared=call.cleared,
         )
 
     now, messages = 0.0, 0
@@ -111,19 +124,20 @@ def _conversation(driver: CacheDriver, scenario: Scenario, number: int) -> Itera
         now += request.gap_s
         keep = max(0, messages - request.drop)
         messages = keep + len(request.append)
-        prompt.advance(Step((*request.append, ("user", _NOTE_TOKENS)) if request.note else request.append, keep))
-        lasting = prompt.outline.head_count + messages
-        yield played(player.send(now, pinned=scenario.pinned, lasting=lasting))
-        prompt.advance(Step((), messages))
+        current.advance(Step((*request.append, ("user", _NOTE_TOKENS)) if request.note else request.append, keep))
+        yield played(player.step(now, lasting=current.outline.head_count + messages))
+        current.advance(Step((), messages))
         until = now + following.gap_s if following else math.inf
-        yield from map(played, player.wait(following.after if following else "user", now, until, scenario.pinned))
+        for due in player.wait(following.after if following else "user", now, until):
+            if not (refresh := player.refresh(due)):
+                break
+            yield played(refresh)
 
 
 def describe(scenario: Scenario) -> str:
     """The scenario as a failing check prints it."""
     lines = [f"model: {scenario.model}"]
-    head: list[tuple[BlockKind, int]] = [("tool", size) for size in scenario.tools]
-    head += [("instructions", size) for size in scenario.layers]
+    head = scenario.head
     settings = {
         "the caller's markers": ", ".join(map(_marker, scenario.pinned)),
         "ttl": scenario.ttl,

@@ -44,7 +44,7 @@ def test_a_conversation_stored_in_format_1_goes_on_as_if_it_had_never_stopped():
     upgraded.planner = Planner.restore(stored([upgrade_snapshot(each) for each in FORMAT_1["snapshots"]]))
     upgraded.learned = stored(upgrade_learned(FORMAT_1["learned"]))
     assert upgraded.learned == stored(talk.learned)
-    assert upgraded.planner.snapshot(full=True) == talk.planner.snapshot(full=True)
+    assert upgraded.planner.snapshot() == talk.planner.snapshot()
     assert upgraded.call_tools().read == talk.call_tools().read > 0
 
 

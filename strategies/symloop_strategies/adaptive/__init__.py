@@ -7,15 +7,15 @@ Reading a cached prefix costs a small part of writing it again. Call the differe
 read and makes the entry live one TTL longer. The long TTL costs more on every token that is written. Whether either
 pays depends only on how long the next wait lasts, so that is what is learned.
 
-- **Waits** are counted in histograms of their length (`wait_histogram`), one for each kind of wait and each stage of
-  a conversation (`habits`). Nobody says when a conversation is over, so its last wait stays counted as unended.
-- **Refresh** while there is some later age at which to stop such that, of the past waits that lasted as long as this
-  one has, those that ended by that age would have saved more than all of them would have paid in refreshes.
-- **The TTL** is the long one if, over past waits, it would have gained more than its premium on this prompt. It is
-  chosen only when most of the prompt must be written anyway, since raising a TTL writes everything again.
+- **Waits** are counted in histograms of their length (`wait_histogram`), apart for tools and for people (`habits`).
+  Nobody says when a conversation is over, so its last wait stays counted as unended.
+- **Refreshes** (`refreshing`) go on for as long as they pay on waits in general, which at Claude Sonnet's prices is
+  about 20 minutes for a person and 90 for a tool. They stop sooner or later where the agent's own waits clearly say so.
+- **The TTL** (`ttl`) is the long one if, over the past waits of the agent and of this conversation, it would have
+  gained more than its premium on this prompt.
 - **Markers** go at the end of the request, then where they keep the live entry in reach, then on the tools and
-  instructions, then where histories get rewound. The end is left unmarked at a stage after which this agent's
-  conversations almost never go on.
+  instructions, then where histories get rewound. The end is left unmarked where this agent's conversations almost
+  never go on, as when each is one question.
 - **Prefixes that conversations share** are recognised by their digests (`starts`), and get the TTL that would have
   been cheapest over the recent conversations.
 
@@ -37,26 +37,25 @@ from symloop.cache import (
     WaitKind,
     ttl_seconds,
 )
-from symloop_strategies.adaptive.habits import Habits, own_waits
+from symloop_strategies.adaptive.habits import Habits
+from symloop_strategies.adaptive.refreshing import Refreshing
+from symloop_strategies.adaptive.ttl import choose_ttl
 from symloop_strategies.prefix import head_points
 
 _KINDS: tuple[WaitKind, ...] = ("tool", "user")
 # How long refreshing can be expected to keep an entry, when asking only whether it will ever be read.
 _REFRESHED_LIFE_S = 3600
-# An agent's record is diluted by this many prefixes that never paused, and weighs as this many of a conversation's.
-_QUIET_PREFIXES, _AGENT_PREFIXES = 2, 4
-# The long TTL must promise this many times its premium, since the short one leaves the choice open at the next miss.
-_MARGIN = 1.25
 
 
 class Adaptive:
     """Markers, TTLs and keep-alives chosen from the model's prices and the waits that the agent has seen."""
 
     def place(self, layout: Layout, held: Markers) -> Markers:
+        """The most valuable markers that fit, with their TTLs."""
         if not layout.slots or not layout.markable:
             return ()
         habits = Habits(layout.learned)
-        ttl = layout.ttl or _choose_ttl(layout, habits)
+        ttl = layout.ttl or choose_ttl(layout, habits)
         points = (
             _write_points(layout) if layout.ttl or _will_be_read(layout, habits, ttl) else _read_points(layout, held)
         )
@@ -70,11 +69,12 @@ class Adaptive:
         return tuple([Marker(index, None if index in tools else ttl) for index, ttl in ttls.items()])
 
     def refresh(self, wait: Wait) -> bool:
-        expires_s = wait.idle_s + REFRESH_MARGIN_S
-        waits = Habits(wait.learned).expected_of(wait.kind, wait.pace)
-        return waits.best_lifetime_s(expires_s, wait.extends_s, wait.price / wait.saving) > expires_s
+        """Whether at least one more refresh is worth its price."""
+        terms = Refreshing(wait.idle_s + REFRESH_MARGIN_S, wait.extends_s, wait.price / wait.saving)
+        return terms.best_count(wait.kind, Habits(wait.learned).waits(wait.kind)) > 0
 
     def learn(self, learned: Any, observation: Observation) -> Any:
+        """Count a wait, or a conversation's start."""
         return Habits(learned).with_observation(observation)
 
 
@@ -148,41 +148,3 @@ def _break_even(layout: Layout, ttl: str) -> float:
     """The chance of a read at which a write pays for its premium."""
     rates = layout.rates
     return (rates.write_at(ttl) - rates.input) / max(1, rates.write_at(ttl) - rates.read)
-
-
-def _choose_ttl(layout: Layout, habits: Habits) -> str:
-    """Chosen when most of the prompt has to be written anyway, since raising a TTL means writing it all again."""
-    short, long = layout.rules.ttls[0], layout.tools_ttl or layout.rules.ttls[-1]
-    entry = layout.entries[-1] if layout.entries else None
-    total, live = layout.tokens(len(layout.blocks) - 1), layout.tokens(entry.index) if entry else 0
-    if entry and entry.index >= layout.first_message and 2 * live > total:
-        return min(entry.ttl, long, key=ttl_seconds)
-    rates = layout.rates
-    saving = rates.write_at(short) - rates.read
-    if short == long or saving <= 0 or layout.chance_of_next is not None or not habits.pauses_are_known():
-        return short
-    premium = (rates.write_at(long) - rates.write_at(short)) * (total - live)
-    if entry and entry.ttl != long:
-        premium += (rates.write_at(long) - rates.read) * live
-    gain = _gain_per_prefix(layout, habits, ttl_seconds(short), ttl_seconds(long), rates.read / saving)
-    return long if gain * saving * total > _MARGIN * premium else short
-
-
-def _gain_per_prefix(layout: Layout, habits: Habits, short_s: int, long_s: int, price: float) -> float:
-    """What the long TTL would have gained over past waits, in reads, for each prefix that lived through them.
-
-    A prefix lasts until its conversation ends, its history changes, or a wait outlasts even the long TTL.
-    """
-    gains, prefixes = [0.0, 0.0], [0.0, 0.0]
-    for kind in _KINDS:
-        expected = habits.expected(kind, layout.pace.steps)
-        short, long = ((ttl_s, ttl_s - REFRESH_MARGIN_S, price) for ttl_s in (short_s, long_s))
-        if kind in layout.can_refresh:
-            short_life_s, long_life_s = expected.best_lifetime_s(*short), expected.best_lifetime_s(*long)
-        else:
-            short_life_s, long_life_s = short_s, long_s
-        for whose, waits in enumerate((habits.of_agent(kind), own_waits(kind, layout.pace))):
-            gains[whose] += waits.worth(*long, long_life_s) - waits.worth(*short, short_life_s)
-            prefixes[whose] += waits.waits - waits.reads(long_life_s)
-    agents = gains[0] / (prefixes[0] + _QUIET_PREFIXES)
-    return (gains[1] + _AGENT_PREFIXES * agents) / (prefixes[1] + _AGENT_PREFIXES)

@@ -1,31 +1,25 @@
-"""How long waits last, and what an entry is worth across one.
+"""How long waits have lasted, and what keeping an entry across them would have been worth.
 
-Worth is counted in reads: one is what reading an entry saves over writing it again. So is a refresh's `price`.
+Worth is counted in *savings*: one is what reading an entry saves over writing it again.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from symloop.cache import IDLE_LIMIT_S
-
 # Finest where five-minute entries are decided on: the first edges are their expiries after 0 to 3 refreshes.
-_EDGES_S = (0, 300, 585, 870, 1155, 1725, 2295, 3600, 5400, 7200, 14400, 43200)
-_SPANS = tuple(pairwise(_EDGES_S))
+EDGES_S = (0, 300, 585, 870, 1155, 1725, 2295, 3600, 5400, 7200, 14400, 43200)
+_SPANS = tuple(pairwise(EDGES_S))
 _NONE = (0.0,) * len(_SPANS)
-# Long waits are heavy-tailed: having lasted so long, one is as likely as not to last twice that.
-_HEAVY_TAIL = (0.0, *(_EDGES_S[1] / start - _EDGES_S[1] / end for start, end in _SPANS[1:]))
-# A chi-square against that tail which chance and small differences explain.
-_CLOSE_FIT = 60
-# Past this many long waits the counts are halved, so that old habits fade.
+# Past this many long waits, or twenty times as many short ones, the counts are halved, so that old habits fade.
 _MEMORY = 500
 
 
 class WaitHistogram(NamedTuple):
-    """Waits, counted by how long they lasted."""
+    """Waits, counted by how long they lasted. A *long* one outlasted the first span."""
 
     unended: float = 0.0
     """Not heard of again. Nobody says when a conversation is over, so this is where its last wait stays."""
@@ -45,20 +39,13 @@ class WaitHistogram(NamedTuple):
             pass
         return cls()
 
-    @classmethod
-    def guess(cls, *, unended: float) -> WaitHistogram:
-        """One long wait that ends, for use before any has been seen."""
-        return cls(unended, _HEAVY_TAIL, _HEAVY_TAIL)
-
     @property
     def waits(self) -> float:
+        """All of them."""
         return self.unended + sum(self.ended)
 
-    @property
-    def long_waits(self) -> float:
-        return self.waits - self.ended[0]
-
     def plus(self, other: WaitHistogram, times: float = 1.0) -> WaitHistogram:
+        """These waits, and the other's `times` over."""
         return WaitHistogram(
             self.unended + other.unended * times,
             [ours + theirs * times for ours, theirs in zip(self.ended, other.ended, strict=True)],
@@ -66,11 +53,14 @@ class WaitHistogram(NamedTuple):
         )
 
     def with_wait(self) -> WaitHistogram:
-        faded = WaitHistogram().plus(self, 0.5) if self.long_waits > _MEMORY or self.ended[0] > 20 * _MEMORY else self
+        """With one more wait, which has not ended yet."""
+        is_full = self.waits - self.ended[0] > _MEMORY or self.ended[0] > 20 * _MEMORY
+        faded = WaitHistogram().plus(self, 0.5) if is_full else self
         return WaitHistogram(faded.unended + 1, faded.ended, faded.reused)
 
     def with_end(self, gap_s: float, shared: float) -> WaitHistogram:
-        span = bisect_right(_EDGES_S, gap_s) - 1
+        """With one unended wait ended."""
+        span = bisect_right(EDGES_S, gap_s) - 1
         if span == len(_SPANS):
             return self  # No entry lives that long, so it might as well never have ended.
         ended, reused = list(self.ended), list(self.reused)
@@ -78,46 +68,19 @@ class WaitHistogram(NamedTuple):
         reused[span] += shared
         return WaitHistogram(max(0.0, self.unended - 1), ended, reused)
 
-    def smoothed(self) -> WaitHistogram:
-        """With the long waits that ended drawn towards the heavy tail, the more so the better it fits them."""
-        count = sum(self.ended[1:])
-        if not count:
-            return self
-        misfit = sum((n - count * p) ** 2 / (count * p) for n, p in zip(self.ended, _HEAVY_TAIL, strict=True) if p)
-        trust = misfit / (misfit + _CLOSE_FIT)
-        tail = WaitHistogram(0, [count * p for p in _HEAVY_TAIL], [sum(self.reused[1:]) * p for p in _HEAVY_TAIL])
-        return WaitHistogram(self.unended).plus(self._replace(unended=0), trust).plus(tail, 1 - trust)
-
     def reads(self, within_s: float) -> float:
         """After how many of these waits an entry that lives so long is read."""
-        reads = 0.0
-        for (start, end), reused in zip(_SPANS, self.reused, strict=True):
-            if start >= within_s:
-                break
-            reads += reused * min(1.0, (within_s - start) / (end - start))
-        return reads
+        return _count_within(self.reused, within_s)
 
-    def best_lifetime_s(self, expires_s: float, every_s: float, price: float) -> float:
-        """To what age an entry is best kept by refreshing. It is `expires_s` when no more refreshes pay."""
-        best_s, best = expires_s, 0.0
-        for age_s, gain in self._gains(expires_s, every_s, price):
-            refreshes = (age_s - expires_s) / every_s
-            # Part of a refresh cannot be bought, and the planner stops at the idle limit or the cost of a rewrite.
-            if gain > best and refreshes > 0.9 and refreshes * price <= 1 and age_s <= IDLE_LIMIT_S:
-                best_s, best = age_s, gain
-        return best_s
+    def outlasting(self, age_s: float) -> float:
+        """How many of these waits lasted longer."""
+        return self.waits - _count_within(self.ended, age_s)
 
-    def worth(self, expires_s: float, every_s: float, price: float, lifetime_s: float) -> float:
-        """The reads less the refreshes over all these waits, if an entry is kept to that age."""
-        return self.reads(expires_s) + dict(self._gains(expires_s, every_s, price)).get(lifetime_s, 0.0)
 
-    def _gains(self, expires_s: float, every_s: float, price: float) -> Iterator[tuple[float, float]]:
-        """Each later age, with the reads gained less the refreshes paid for by keeping an entry until then."""
-        waiting, gain = self.waits, 0.0
-        for (start, end), ended, reused in zip(_SPANS, self.ended, self.reused, strict=True):
-            ahead = min(1.0, max(0.0, (end - expires_s) / (end - start)))
-            waiting -= ended * (1 - ahead)
-            if ahead:
-                gain += ahead * (reused - price * waiting * (end - start) / every_s)
-                waiting -= ended * ahead
-                yield end, gain
+def _count_within(counts: Sequence[float], age_s: float) -> float:
+    """The waits in a span are taken to be spread evenly over it."""
+    span = bisect_right(EDGES_S, age_s) - 1
+    if span == len(_SPANS):
+        return sum(counts)
+    start, end = _SPANS[span]
+    return sum(counts[:span]) + counts[span] * (age_s - start) / (end - start)
