@@ -20,6 +20,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
+from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
@@ -50,23 +51,30 @@ async def play(request: Request) -> str:
 
 
 @contextmanager
-def command(*arguments: str) -> Iterator[str]:
+def started(*arguments: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+    """A symloop command that listens on a port: its URL and its process."""
     port = reserve_port()
     line = [sys.executable, "-m", "symloop", *arguments, "--port", str(port)]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
             assert process.stdout and process.stdout.readline(), f"{' '.join(line)} did not start"
-            yield f"http://127.0.0.1:{port}"
+            yield f"http://127.0.0.1:{port}", process
         finally:
             process.terminate()
 
 
 @contextmanager
 def servers(store: str) -> Iterator[tuple[str, str]]:
-    with command("simulate", "--script", "benchmarks.server:play") as simulator:
+    with started("simulate", "--script", "benchmarks.server:play") as (simulator, _):
         os.environ.update(Simulator.environ(simulator))
-        with command("serve", "benchmarks.server:agent", "--store", store) as server:
+        with started("serve", "benchmarks.server:agent", "--store", store) as (server, _):
             yield server, simulator
+
+
+def cpu_s(pid: int) -> float:
+    """The CPU time that a process has used, on Linux."""
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def question(text: str, *, stream: bool) -> dict[str, Any]:

@@ -2,5 +2,6 @@
 
 from symloop.server.app import create_app
 from symloop.server.credentials import Credentials, IdentityProvider
+from symloop.server.gateway import Gateway, ProviderAccess
 
-__all__ = ["Credentials", "IdentityProvider", "create_app"]
+__all__ = ["Credentials", "Gateway", "IdentityProvider", "ProviderAccess", "create_app"]

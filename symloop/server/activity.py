@@ -17,7 +17,7 @@ from symloop.cache import Cause, Miss
 from symloop.clock import Clock
 from symloop.errors import StoreError
 from symloop.models import Model, find_model
-from symloop.server.client_request import usd_text
+from symloop.server.dollars import usd_text
 from symloop.store import Store
 
 SAVE_EVERY_S = 5

@@ -11,7 +11,6 @@ from cachetools import LRUCache
 from symloop.agent import Agent
 from symloop.errors import ConfigError
 from symloop.messages import json_bytes, to_json
-from symloop.models import Model, ttl_seconds
 from symloop.reporting import Subscriber
 from symloop.server.client_request import ClientRequest
 from symloop.server.output_format import options_with_format
@@ -43,16 +42,6 @@ class ServedAgents:
         # Copies are reused, so that each encodes its tools and instructions only once.
         self._copies: LRUCache[bytes, _Copy] = LRUCache(MAX_COPIES_BYTES, lambda copy: copy.size)
 
-    @property
-    def models(self) -> list[Model]:
-        """The models of all the agents, fallbacks included."""
-        return [provider.model for agent in self.by_name.values() for provider in agent.compiled.providers]
-
-    @property
-    def ttls(self) -> list[str]:
-        """The cache lifetimes that at least one of the models has, shortest first."""
-        return sorted({ttl for model in self.models for ttl in model.rules.ttls}, key=ttl_seconds)
-
     def forget_copies(self) -> None:
         """Drop the copies, and with them the system texts that clients sent."""
         self._copies.clear()
@@ -60,10 +49,11 @@ class ServedAgents:
     def get(self, name: str) -> Agent:
         """The agent with this name, or a 404."""
         if name not in self.by_name:
-            raise Problem(404, f"model: No agent is named {name!r:.100}. This server has {', '.join(self.by_name)}.")
+            known = ", ".join(self.by_name) or "none, only its gateway at /anthropic and /openai/v1"
+            raise Problem(404, f"model: No agent is named {name!r:.100}. This server has {known}.")
         return self.by_name[name]
 
-    def for_request(self, request: ClientRequest, tenant: str | None) -> Agent:
+    def for_request(self, request: ClientRequest, *, tenant: str | None, keep_open: bool) -> Agent:
         """A copy of the requested agent with the client's system text, tools and output limit."""
         agent = self.get(request.agent)
         _check_tools(agent, request)
@@ -71,11 +61,12 @@ class ServedAgents:
         tools = [
             (tool.name, tool.description, tool.schema, tool.strict, tool.provider_fields) for tool in request.tools
         ]
-        described = json_bytes([request.agent, tenant, limit, request.system, tools, request.output_format])
+        described = json_bytes([request.agent, tenant, keep_open, limit, request.system, tools, request.output_format])
         key = hashlib.sha256(described).digest()
         if key not in self._copies:
             size = _BYTES_KEPT_PER_BYTE * len(described) + _COPY_OVERHEAD_BYTES
-            self._copies[key] = _Copy(_copy(agent, request, tenant, limit), min(size, MAX_COPIES_BYTES))
+            copy = _copy(agent, request, tenant=tenant, max_output_tokens=limit, keep_open=keep_open)
+            self._copies[key] = _Copy(copy, min(size, MAX_COPIES_BYTES))
         return self._copies[key].agent
 
 
@@ -95,13 +86,16 @@ def _check_tools(agent: Agent, request: ClientRequest) -> None:
         raise Problem(400, f"messages: {request.agent} runs its tools on the server. Leave out tool calls and results.")
 
 
-def _copy(agent: Agent, request: ClientRequest, tenant: str | None, max_output_tokens: int) -> Agent:
-    compiled, own = agent.compiled, agent.instructions
+def _copy(
+    agent: Agent, request: ClientRequest, *, tenant: str | None, max_output_tokens: int, keep_open: bool
+) -> Agent:
+    compiled = agent.compiled
     copy = agent.replace(
         model=compiled.providers,
-        instructions=[*([own] if isinstance(own, str) else own or ()), *request.system],
+        instructions=[*compiled.instructions.layers, *request.system],
         tools=[*agent.tools, *map(ClientTool, request.tools)],
         max_output_tokens=max_output_tokens,
+        keep_open=keep_open,
         options=options_with_format(agent, request.output_format) if request.output_format else agent.options,
         cache_namespace=agent.cache_namespace if tenant is None else to_json([agent.cache_namespace, tenant]),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,7 +12,6 @@ from pydantic_core import to_jsonable_python
 
 from symloop.cache import CachePolicy, Policy
 from symloop.messages import Media, Message, Text, ToolCall, ToolResult, ToolSpec, to_json
-from symloop.money import to_usd
 from symloop.results import Result
 from symloop.runtime import Decisions
 from symloop.server.output_format import OutputFormat
@@ -50,6 +50,7 @@ class ClientRequest:
     output_format: OutputFormat | None = None
     cache: CachePolicy | None = None
     approvals: Decisions | None = None
+    idempotency_key: str | None = None
 
     @property
     def history_with_results(self) -> list[Message]:
@@ -92,12 +93,16 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
 
 def describe_approvals(approvals: Iterable[Approval]) -> list[dict[str, Any]]:
     """The tool calls that wait for a decision, as JSON."""
-    return [{"id": each.id, "tool": each.call.name, "arguments": each.call.arguments} for each in approvals]
-
-
-def usd_text(pico: int | None) -> str | None:
-    """Dollars as a string, which JSON carries exactly."""
-    return None if pico is None else f"{to_usd(pico):f}"
+    return [
+        {
+            "id": each.id,
+            "tool": each.call.name,
+            "arguments": each.call.arguments,
+            # For showing to a person. JavaScript would round a long number if it parsed the arguments.
+            "arguments_text": json.dumps(each.call.arguments, indent=2, ensure_ascii=False),
+        }
+        for each in approvals
+    ]
 
 
 def output_text(output: object) -> str:

@@ -45,6 +45,11 @@ class User(NamedTuple):
     """`subject`, or `tenant/subject`. This is the library's `user`."""
     tenant: str | None
 
+    @property
+    def tags(self) -> dict[str, str]:
+        """The tags of the user's calls, for reports and for `Budget(per="tenant")`."""
+        return {} if self.tenant is None else {"tenant": self.tenant}
+
     @classmethod
     def of(cls, subject: object, tenant: object = None) -> User:
         """The user that a token's subject and tenant claims name."""

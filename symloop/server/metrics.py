@@ -63,6 +63,7 @@ class Metrics:
         self._latency.labels(*labels).observe(call.duration_s)
         if call.charged.usd is not None:
             (self._cost if call.usage else self._uncertain).labels(*labels).inc(float(call.charged.usd))
+        self._uncertain.labels(*labels).inc(float(call.unconfirmed.usd or 0))
         for name, counter in self._tokens.items():
             if (tokens := getattr(call.usage, name, None)) is not None:
                 counter.labels(*labels).inc(tokens)

@@ -57,8 +57,14 @@ def _origin(typed: str) -> str:
     return f"{url.scheme}://{url.netloc.removesuffix(_DEFAULT_PORTS.get(url.scheme, ''))}"
 
 
+def _own_path(scope: Scope) -> str:
+    """The request's path, without that at which another application has mounted this one."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
 async def _error_response(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
+    path = _own_path(request.scope)
     match error:
         case RequestValidationError():
             problem = invalid_fields(error.errors())
@@ -74,7 +80,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
             problem = Problem(400, "The body was cut short.")
         case _:
             problem = as_problem(error)
-    protocol = Messages if "/v1/messages" in path or "anthropic-version" in request.headers else ChatCompletions
+    is_anthropic = "/v1/messages" in path or path.startswith("/anthropic/") or "anthropic-version" in request.headers
+    protocol = Messages if is_anthropic else ChatCompletions
     return json_response(protocol.error_body(problem), problem.status, problem.headers)
 
 
@@ -88,7 +95,9 @@ class _HeadersAndBodyLimit:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope)
-        limit = MAX_PROMPT_BYTES if "/v1/" in scope["path"] else MAX_OTHER_BYTES
+        limit = (
+            MAX_PROMPT_BYTES if _own_path(scope).startswith(("/v1/", "/anthropic/", "/openai/")) else MAX_OTHER_BYTES
+        )
         too_large = HTTPException(413, f"The body is over the limit of {limit >> 20} MiB.")
         received = 0
 

@@ -9,8 +9,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from symloop.budget import Exhausted
 from symloop.errors import ConfigError, PlacementError, ProviderError, SessionError, StoreError
 from symloop.logs import log
+from symloop.money import Amount
+from symloop.server.dollars import usd_text
 
 Shape = TypeVar("Shape", bound=BaseModel)
 
@@ -69,6 +72,28 @@ def as_problem(error: Exception) -> Problem:
     where = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
     log("warning", "request_failed", error=type(error).__name__, where=where)
     return Problem(500, "The server failed. Its log says why.")
+
+
+def budget_problem(refusal: Exhausted | None) -> Problem:
+    """A 402 that says which budget refused a call, what is left, what the call needed and when the budget resets."""
+    if refusal is None:  # The last answer that the budget had room for was not usable.
+        return Problem(402, "A budget is spent. Wait for its next period, or ask the admin to raise it.")
+    balance = refusal.balance
+
+    def in_limited_units(amount: Amount) -> dict[str, Any]:
+        return {
+            "usd": None if balance.limit_pico is None else usd_text(amount.pico),
+            "tokens": None if balance.limit_tokens is None else amount.tokens,
+        }
+
+    details = {
+        "budget": balance.parts.name or balance.label,
+        "per": balance.parts.per,
+        "left": in_limited_units(refusal.left),
+        "needed": in_limited_units(refusal.needed),
+        "resets_at": refusal.resets_at,
+    }
+    return Problem(402, f"A budget is spent. {refusal} The admin can raise it.", details=details)
 
 
 def parse_body(shape: type[Shape], body: bytes) -> Shape:

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from types import FrameType
 
@@ -45,6 +46,7 @@ class _Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.service.stop_by = time.monotonic() + self._drain_s
         # We cancel late runs before uvicorn does. Its bare 500 would make clients retry, and run tools a second time.
         asyncio.get_running_loop().call_later(self._drain_s, self.service.stop_runs)
         await super().shutdown(sockets)

@@ -8,7 +8,7 @@ from symloop import events
 from symloop.messages import Stop
 from symloop.results import Outcome, Result
 from symloop.server.client_request import ClientReply, output_text
-from symloop.server.problems import Problem
+from symloop.server.problems import Problem, budget_problem
 
 OnText = Callable[[str], Awaitable[None]]
 
@@ -49,8 +49,8 @@ class ReplyBuilder:
         """The reply to a run that has ended, or the error that its outcome calls for."""
         result = self._result
         if result.outcome is Outcome.BUDGET_EXHAUSTED and result.output is None:
-            raise Problem(402, "The budget is spent. Wait for its next period, or ask the admin to raise it.")
-        if result.outcome in (Outcome.INVALID_OUTPUT, Outcome.UNKNOWN_STOP):
+            raise budget_problem(result.budget_refusal)
+        if result.outcome in (Outcome.INVALID_OUTPUT, Outcome.TOOL_FAILED, Outcome.UNKNOWN_STOP):
             raise Problem(502, f"The model gave no usable answer ({result.outcome}).")
         if not self._settled and (text := output_text(result.output)):
             await self._say(text)

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from cachetools import LRUCache, TTLCache
 
-from symloop.conversation import GENERATED
+from symloop.conversation import GENERATED, session_bytes
 from symloop.errors import StoreError
-from symloop.messages import Block, Media, Message, Text, ToolCall, ToolResult, json_bytes
+from symloop.messages import Message, json_bytes
 from symloop.server.client_request import ClientReply, ClientRequest
 from symloop.server.history import ConversationDigest, as_records
 from symloop.server.problems import Problem
@@ -27,9 +27,7 @@ from symloop.store import Store
 
 MAX_RECENT_BYTES = 128 * 2**20
 RECENT_FOR_S = 3600
-_SESSION_OVERHEAD_BYTES = 32 * 2**10
-_BLOCK_OVERHEAD_BYTES = 500
-_BYTES_KEPT_PER_BYTE = 3
+_MAX_REPLY_KEYS = 10_000
 
 
 class _Recent(NamedTuple):
@@ -44,13 +42,13 @@ class RecentSessions:
         self._sessions: TTLCache[bytes, _Recent] = TTLCache(
             MAX_RECENT_BYTES, RECENT_FOR_S, getsizeof=attrgetter("size")
         )
-        self._keys_by_reply: LRUCache[bytes, bytes] = LRUCache(MAX_RECENT_BYTES // _SESSION_OVERHEAD_BYTES)
+        self._keys_by_reply: LRUCache[bytes, bytes] = LRUCache(_MAX_REPLY_KEYS)
 
-    def put(self, session: Session, *, key: bytes, reply_key: bytes, head_bytes: int) -> None:
-        """Remember a session. `head_bytes` is the size of its system text and tools, which it keeps too."""
-        size = min(_size(session) + _BYTES_KEPT_PER_BYTE * head_bytes, MAX_RECENT_BYTES)
-        self._sessions[key] = _Recent(session, size)
-        self._keys_by_reply[reply_key] = key
+    def put(self, session: Session, *, key: bytes, reply_key: bytes) -> None:
+        """Remember a session, unless it is larger than all that may be kept."""
+        if (size := session_bytes(session)) <= MAX_RECENT_BYTES:
+            self._sessions[key] = _Recent(session, size)
+            self._keys_by_reply[reply_key] = key
 
     def take(self, key: bytes) -> Session | None:
         """Remove and return a session, so that a second request with the same history gets a session of its own."""
@@ -130,12 +128,7 @@ class StatelessConversation:
         return session
 
     def _keep(self, session: Session, *, history_digest: bytes, reply: Message) -> None:
-        head_bytes = len(self._system) + sum(
-            len(tool.description) + len(json_bytes(tool.schema)) for tool in self._request.tools
-        )
-        self._recent.put(
-            session, key=self._key(history_digest), reply_key=self._reply_key(reply), head_bytes=head_bytes
-        )
+        self._recent.put(session, key=self._key(history_digest), reply_key=self._reply_key(reply))
 
     def _key(self, history_digest: bytes) -> bytes:
         """What the model did out of the client's sight is reused only under the same system text."""
@@ -147,22 +140,3 @@ class StatelessConversation:
     def _slot(self, digest: bytes) -> tuple[str, ...]:
         """Each user has 256 slots, so that bookmarks need no clearing up."""
         return ("user", self._user, "bookmark", str(digest[0]))
-
-
-def _size(session: Session) -> int:
-    """Roughly. Each block is kept twice: as it came, and as it is sent."""
-    blocks = [block for message in session.messages for block in message.blocks]
-    return min(_SESSION_OVERHEAD_BYTES + 2 * sum(map(_block_bytes, blocks)), MAX_RECENT_BYTES)
-
-
-def _block_bytes(block: Block) -> int:
-    match block:
-        case Text():
-            return len(block.text) + _BLOCK_OVERHEAD_BYTES
-        case Media():
-            return len(block.data)
-        case ToolCall():
-            return len(block.arguments_json) + _BLOCK_OVERHEAD_BYTES
-        case ToolResult():
-            return len(block.uncut or "") + sum(map(_block_bytes, block.content))
-    return len(block.native)

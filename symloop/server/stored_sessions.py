@@ -2,99 +2,102 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 from symloop.agent import Agent
-from symloop.cache.waits import IDLE_LIMIT_S
-from symloop.clock import Timer
-from symloop.conversation import find_session, is_up_to_date, writing
-from symloop.server.client_request import ClientRequest, NewInput
-from symloop.server.history import as_records, missing_input
+from symloop.cache import CachePolicy
+from symloop.conversation import find_session, writing
+from symloop.messages import Media, Message, Text, ToolResult
+from symloop.server.client_request import ClientRequest
+from symloop.server.history import as_records, missing_input, split_exchanges
+from symloop.server.output_format import OutputFormat
 from symloop.server.problems import Problem
-from symloop.session import Compaction, Session
-from symloop.store import SessionKey, Store
-
-MAX_KEPT_OPEN = 1000
-MAX_KEPT_OPEN_PER_USER = 100
+from symloop.server.storage import Storage
+from symloop.session import Compaction, Edited, Session, encode
+from symloop.store import SessionInfo, SessionKey, Store
 
 
-class _KeptOpen(NamedTuple):
-    exit: AsyncExitStack
-    timer: Timer
+class StoredTurn:
+    """One request to a stored session.
+
+    `prompt` is given to the run, which calls it once it has the session's lease. No other request, on any replica, can
+    then come between the checks and the run, so of two copies of one request only the first passes.
+    """
+
+    def __init__(
+        self, request: ClientRequest, *, agent: Agent, storage: Storage, on_arrival: SessionInfo | None
+    ) -> None:
+        if on_arrival:
+            _check_agent(on_arrival.agent, request)
+        self._request, self._agent, self._storage = request, agent, storage
+        self._length_on_arrival = on_arrival.length if on_arrival else 0
+
+    async def prompt(self, session: Session) -> list[ToolResult | Text | Media] | None:
+        """Check the request against the session, and give what the session lacks of it. None resumes the session."""
+        request, answer = self._request, self._agent.compiled.answer
+        if session.run and session.run.agents:
+            _check_agent(session.run.agents[0], request)
+        if self._was_answered_meanwhile(session):
+            raise Problem(409, "The same message was being answered when this request came, so it was not run again.")
+        history = [] if session.length else request.history_with_results
+        session.extend(as_records(history))
+        is_rewritten = bool(request.history) and any(isinstance(record, Compaction | Edited) for record in session.log)
+        stored = await self._agent.sessions.transcript(session) if is_rewritten else session.messages
+        new_input = missing_input(stored, request.history, request.new_input, answer.name if answer else None)
+        if added := [*history, *new_input.messages]:
+            await self._storage.check_room(session.user or "", sum(len(encode(message)) for message in added))
+        return new_input.prompt
+
+    def _was_answered_meanwhile(self, session: Session) -> bool:
+        """Whether this is a double submit with no history, which only its timing tells from a message said twice."""
+        if self._request.history or self._request.idempotency_key:
+            return False
+        since_arrival = session.log[max(0, self._length_on_arrival - session.start) :]
+        if not any(isinstance(record, Message) and record.role == "assistant" for record in since_arrival):
+            return False
+        latest = split_exchanges(session.messages)[-1:]
+        return any(exchange.prompt == list(self._request.new_input.blocks) for exchange in latest)
 
 
-class StoredSessions:
-    """Runs turns on stored sessions, and keeps the sessions open so that keep-alives go on between requests."""
+def _check_agent(name: str, request: ClientRequest) -> None:
+    """Otherwise a client could use an agent that takes its tools to forge the tool results of one that does not."""
+    if name not in ("", request.agent):
+        raise Problem(409, f"This session is with {name}. Name that as the model, or use a new X-Session-Id.")
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._kept_open: dict[SessionKey, _KeptOpen] = {}
-        """In order of use, the least recent first."""
-        self._locks: WeakValueDictionary[SessionKey, asyncio.Lock] = WeakValueDictionary()
 
-    @asynccontextmanager
-    async def turn(self, agent: Agent, key: SessionKey, request: ClientRequest) -> AsyncIterator[NewInput]:
-        """Check the request against the session, and give what the session lacks of it."""
-        async with self._locks.setdefault(key, asyncio.Lock()):  # No request may come between a check and its run.
-            session, answer = await self._load(agent, key, request), agent.compiled.answer
-            is_compacted = bool(request.history) and any(isinstance(record, Compaction) for record in session.log)
-            stored = await agent.sessions.transcript(session) if is_compacted else session.messages
-            new_input = missing_input(stored, request.history, request.new_input, answer.name if answer else None)
-            await self._keep_open(agent, key)
-            yield new_input
+async def store_conversation(stateless: Session, *, agent: str, store: Store, storage: Storage) -> Session:
+    """Store a conversation that had no id, under a new one."""
+    await storage.check_room(stateless.user or "", sum(len(encode(record)) for record in stateless.log))
+    session, _ = find_session(os.urandom(12).hex(), stateless.user, store)
+    async with writing(session, store, agent=agent, create=True, wait_s=0):
+        session.extend(stateless.log)
+    return session
 
-    async def _load(self, agent: Agent, key: SessionKey, request: ClientRequest) -> Session:
-        """The session as the store has it. A new one starts with the client's history."""
-        info = await self._store.session_info(key)
-        if info and info.agent not in ("", request.agent):  # Otherwise a client could forge tool calls.
-            raise Problem(409, f"This session is with {info.agent}. Name that as the model, or use a new X-Session-Id.")
-        session, may_create = find_session(key.id, key.owner, self._store)
-        # Taking the lease costs two commits, so it is left to the run unless there is something to load or to add.
-        has_changed = not is_up_to_date(session, info)
-        if has_changed or (request.history and not session.length):
-            async with writing(
-                session, self._store, agent=request.agent, create=may_create, wait_s=agent.session_wait_s
-            ):
-                if not session.length:
-                    session.extend(as_records(request.history_with_results))
-        return session
 
-    async def adopt(self, stateless: Session, agent: str) -> Session:
-        """Store a conversation that had no id, under a new one."""
-        session, _ = find_session(os.urandom(12).hex(), stateless.user, self._store)
-        async with writing(session, self._store, agent=agent, create=True, wait_s=0):
-            session.extend(stateless.log)
-        return session
+async def save_paused_request(store: Store, key: SessionKey, request: ClientRequest) -> None:
+    """Keep how a client set up a run that waits for approval. Whoever answers, such as the page, cannot know that."""
+    setup = {
+        "system": request.system,
+        "max_output_tokens": request.max_output_tokens,
+        "output_format": request.output_format and request.output_format._asdict(),
+        "cache": request.cache and request.cache.to_json(),
+    }
+    await store.update_document(_paused_key(key), lambda _: setup)
 
-    async def release(self, key: SessionKey) -> None:
-        """Stop keeping a session open."""
-        if kept := self._kept_open.pop(key, None):
-            kept.timer.cancel()
-            await kept.exit.aclose()
 
-    async def release_all(self) -> None:
-        """Stop keeping any session open."""
-        while self._kept_open:
-            await self.release(next(iter(self._kept_open)))
+async def paused_request(store: Store, info: SessionInfo) -> ClientRequest:
+    """A request with the settings of the one whose run last waited for approval in this session."""
+    (setup,) = await store.get_documents(_paused_key(info.key))
+    if setup is None:
+        return ClientRequest(agent=info.agent)
+    return ClientRequest(
+        agent=info.agent,
+        system=tuple(setup["system"]),
+        max_output_tokens=setup["max_output_tokens"],
+        output_format=setup["output_format"] and OutputFormat(**setup["output_format"]),
+        cache=CachePolicy.from_json(setup["cache"] or {}),
+    )
 
-    async def _keep_open(self, agent: Agent, key: SessionKey) -> None:
-        if kept := self._kept_open.pop(key, None):
-            kept.timer.cancel()
-            stack = kept.exit
-        else:
-            await self._make_room(key.owner)
-            stack = AsyncExitStack()
-            await stack.enter_async_context(agent.session(key.id, user=key.owner))
-        self._kept_open[key] = _KeptOpen(stack, agent.clock.call_later(IDLE_LIMIT_S, lambda: self.release(key)))
 
-    async def _make_room(self, user: str) -> None:
-        own = [key for key in self._kept_open if key.owner == user]
-        if len(own) >= MAX_KEPT_OPEN_PER_USER:
-            await self.release(own[0])
-        elif len(self._kept_open) >= MAX_KEPT_OPEN:
-            await self.release(next(iter(self._kept_open)))
+def _paused_key(key: SessionKey) -> tuple[str, ...]:
+    return ("session", *key, "paused request")

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from symloop.providers import OpenAI, OpenAIChat
 from symloop.simulator import Call, Reply
-from tests.server.kit import ADMIN, ORDER_TOOL, as_user, asking, in_process, on, token_of
+from tests.server.kit import ADMIN, ORDER_TOOL, as_user, asking, in_process, on, result_for, token_of
 from tests.server.served import Plain, Status
 
 CHAT = "/v1/chat/completions"
@@ -102,3 +102,16 @@ async def test_misses_are_counted_without_a_session_id(site, sim, system, kept, 
         history += [question, reply.json()["content"][0]["text"]]
     (hour,) = [each for each in (await site.get("/api/activity", headers=ADMIN)).json()["buckets"] if each["calls"]]
     assert hour["misses"] == {cause: 5 if kept > 2 else 4}
+
+
+@pytest.mark.parametrize("session", ["talk", None])
+async def test_a_clients_tool_fields_and_long_results_arrive_whole(site, sim, session):
+    closed = {**ORDER_TOOL["input_schema"], "required": ["id"], "additionalProperties": False}
+    tool = {"name": "order", "input_schema": closed, "strict": True, "input_examples": [{"id": 7}]}
+    parts = [{"type": "text", "text": "line of a log\n" * 9000}, {"type": "text", "text": "The end."}]
+    sim.script = [Call("order", {"id": 7}), "Done."]
+    calls = (await site.ask("Where is it?", tools=[tool], session=session)).json()["content"]
+    await site.ask("Where is it?", calls, result_for(calls[0], parts), tools=[tool], session=session)
+    body = sim.requests[1].body
+    assert tool.items() <= body["tools"][0].items()
+    assert body["messages"][2]["content"][0]["content"] == parts

@@ -16,6 +16,16 @@ FOR_THE_ADMIN = {
     "POST /api/holds/{hold_id}/reconcile",
     "GET /api/activity",
     "GET /metrics",
+    "DELETE /api/budgets/{name:path}",
+    "GET /api/limits",
+    "GET /api/overview",
+    "GET /api/uncertain",
+    "POST /api/uncertain/reconcile",
+    "GET /api/users",
+    "GET /api/users/details",
+    "DELETE /api/users/tokens",
+    "DELETE /api/users/revocation",
+    "DELETE /api/users/data",
 }
 # In the order in which they are tried, each with a body that would work for the session's owner.
 FOR_USERS = {

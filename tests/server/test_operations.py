@@ -6,8 +6,11 @@ from decimal import Decimal
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from symloop.cache import Cause
+from symloop.clock import SYSTEM_CLOCK
 from symloop.models import Prices
 from symloop.providers import Anthropic
+from symloop.server.routes.overview import TITLE_AND_REMEDY
 from symloop.simulator import Fault
 from tests.kit import MODEL_ID
 from tests.server.kit import ADMIN, as_user, in_process, on
@@ -102,3 +105,22 @@ async def test_savings_use_a_providers_own_prices(sim):
         await site.ask("Hello", prompt_caching_strategy="ladder")
         hour = (await site.get("/api/activity", headers=ADMIN)).json()["buckets"][-1]
     assert (Decimal(hour["cost_usd"]), Decimal(hour["saved_usd"])) == (Decimal(sim.billed_tokens) / 10**6, 0)
+
+
+async def test_the_overview_agrees_with_the_budgets_and_the_bill_after_an_invoice(sim):
+    sim.script = ["One.", "Two.", Fault.disconnect(), Fault.disconnect()]
+    async with in_process(sim, on(sim, Plain, clock=SYSTEM_CLOCK)) as site:
+        for user, tenant in (("ann", "acme"), ("bob", None), ("ann", "acme"), ("bob", None)):
+            await site.ask("Hello", user=user, tenant=tenant)
+        uncertain = (await site.get("/api/uncertain?limit=1", headers=ADMIN)).json()
+        assert (uncertain["total"], Decimal(uncertain["total_usd"])) == (2, (await site.pot())["uncertain"])
+        invoice = {"usd": str(sim.bill), "model": uncertain["models"][0], "since": uncertain["since"]}
+        assert (await site.post("/api/uncertain/reconcile", json=invoice, headers=ADMIN)).json()["charges"] == 2
+        overview = (await site.get("/api/overview?by=tenant", headers=ADMIN)).json()
+        assert Decimal(overview["total"]["cost_usd"]) == (await site.pot())["spent"] == sim.bill
+    assert {row["value"]: row["calls"] for row in overview["breakdown"]["rows"]} == {"acme": 2, None: 2}
+    assert Decimal(overview["days"][-1]["cost_usd"]) == sim.bill
+
+
+def test_every_cause_of_a_miss_has_a_title_and_a_remedy():
+    assert TITLE_AND_REMEDY.keys() == set(Cause)

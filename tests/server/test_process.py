@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import sys
+import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -38,19 +39,30 @@ def test_a_body_over_the_limit_is_refused_before_it_is_sent(server):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("leaves_during", ["call", "tool"])
 def test_a_client_that_leaves_ends_its_run_and_its_holds(server, provider, tmp_path, stream, leaves_during):
-    provider.script = [Fault.silence() if leaves_during == "call" else Call("wait_for", {"path": str(tmp_path / "no")})]
+    has_left = threading.Event()
+
+    async def play(request):
+        if request.prompt != "Hello":
+            return "Yes."
+        if leaves_during == "call":
+            await asyncio.to_thread(has_left.wait, 60)
+        return Call("wait_for", {"path": str(tmp_path / "no")})
+
+    provider.script = play
     before, session = server.pot(), f"{stream}-{leaves_during}"
     with connection(server) as raw:
         body = json_bytes(asking("Hello", model="shop", stream=stream))
         raw.request("POST", "/v1/messages", body, as_user(session=session))
         column = "held" if leaves_during == "call" else "spent"
-        wait_until(lambda: provider.requests and server.pot()[column] > before[column])
+        wait_until(lambda: server.pot()[column] > before[column])
     # The next turn can only start once that run has ended.
     assert server.ask("Are you there?", model="shop", session=session).status_code == 200
+    has_left.set()  # The abandoned call is read to its end, and settled at its real cost.
+    wait_until(lambda: server.pot()["held"] == 0)
     after = server.pot()
-    assert len(provider.requests) == 2 and after["held"] == 0
+    assert len(provider.requests) == 2
     charged = sum(after.values()) - sum(before.values())
-    assert charged >= sum(request.cost for request in provider.requests)
+    assert charged == sum(request.cost for request in provider.requests)
     assert "Traceback" not in server.output.read_text()
 
 
@@ -100,6 +112,7 @@ def test_mistakes_on_the_command_line_are_explained(server, capsys, monkeypatch)
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert "no agent to serve" in error_of("serve")
     assert "either --demo" in error_of("serve", "--demo", AGENTS[0])
+    assert "Add --gateway" in error_of("serve", AGENTS[0], "--allowance", "1")
     assert "Two agents" in error_of("serve", AGENTS[0], AGENTS[0])
     assert "--jwks-url" in error_of("serve", AGENTS[0], "--issuer", "me")
     assert "another --port" in error_of("serve", AGENTS[0], "--port", str(server.base_url.port))

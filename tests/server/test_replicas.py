@@ -119,3 +119,18 @@ def test_two_processes_alternate_the_turns_of_a_session_for_the_bill_of_one(
         assert bills[1] == bills[2]
         assert second.pot()["spent"] == sum(request.cost for request in provider.requests)
     assert_each_reads_the_last(provider.requests[-12:])
+
+
+async def test_a_double_submit_on_two_replicas_runs_once(sim, postgres_url):
+    sim.script = lambda request: (
+        Call("lookup", {"order": 7}) if request.prompt == "Go." and not request.results else "A."
+    )
+    async with replicas(2, sim, postgres_url) as sites:
+        pair = next(sites), next(sites)
+        for session in ("a", "b", "c"):
+            await pair[0].ask("One?", model="shop", session=session)
+            both = await asyncio.gather(
+                *(site.ask("One?", "A.", "Go.", model="shop", session=session) for site in pair)
+            )
+            assert sorted(response.status_code for response in both) == [200, 409]
+    assert sum(bool(request.results) for request in sim.requests) == 3

@@ -2,13 +2,14 @@
 
 import asyncio
 from decimal import Decimal
+from importlib import import_module
 
 import pytest
 
 from symloop import CachePolicy
 from symloop.simulator import Call, Fault, Reply
 from tests.kit import assert_each_reads_the_last, looks_up, unmarked
-from tests.server.kit import ADMIN, ORDER_TOOL, as_user, in_process, on, result_for
+from tests.server.kit import ADMIN, ORDER_TOOL, as_user, asking, in_process, on, result_for
 from tests.server.served import Shop
 
 
@@ -88,6 +89,14 @@ async def test_of_two_requests_that_extend_the_same_history_one_is_refused(site,
     assert sorted(response.status_code for response in both) == [200, 409]
 
 
+async def test_a_double_submit_with_no_history_runs_once(site, sim):
+    both = await asyncio.gather(*(site.ask("Refund it.", session="talk") for _ in range(2)))
+    assert sorted(response.status_code for response in both) == [200, 409]
+    headers = as_user(session="talk") | {"idempotency-key": "click-1"}
+    first, again = [await site.post("/v1/messages", json=asking("Refund it."), headers=headers) for _ in range(2)]
+    assert first.json()["content"] == again.json()["content"] and len(sim.requests) == 2
+
+
 async def test_a_new_session_takes_the_clients_history(site, sim):
     call = {"type": "tool_use", "id": "call_1", "name": "order", "input": {"id": 7}}
     sim.script = ["B."]
@@ -147,7 +156,7 @@ async def test_an_approval_is_decided_once(site, sim, session, decision, result)
 
 
 async def test_only_a_users_latest_sessions_are_kept_warm(sim, monkeypatch):
-    monkeypatch.setattr("symloop.server.stored_sessions.MAX_KEPT_OPEN_PER_USER", 2)
+    monkeypatch.setattr(import_module("symloop.conversation.open_sessions"), "MAX_OPEN_PER_USER", 2)
     async with in_process(sim, on(sim, Shop, cache=CachePolicy("ladder", keep_alive=True))) as site:
         for name in ("a", "b", "a", "c"):
             await site.ask(name, model="shop", session=name)

@@ -3,7 +3,7 @@
 import { el, svg } from "./dom.js";
 
 // `series` are [class, name]. Each bar has a `title`, one of `values` for each series, and perhaps a `flag`.
-export function barChart({ label, series, bars, format, ends, flagName, isLow }) {
+export function barChart({ label, series, bars, format, ends, flagName }) {
   const total = (bar) => bar.values.reduce((sum, value) => sum + value, 0);
   const top = bars.reduce((most, bar) => Math.max(most, total(bar)), 0);
   const slots = Math.max(bars.length, 12);
@@ -23,7 +23,7 @@ export function barChart({ label, series, bars, format, ends, flagName, isLow })
 
   return el(
     "figure",
-    { class: isLow ? "chart low" : "chart" },
+    { class: "chart" },
     el("figcaption", {}, el("strong", {}, label), keys.length > 1 && el("span", { class: "keys" }, keys.map(key))),
     el("div", { class: "scale", "aria-hidden": "true" }, el("span", {}, format(top)), el("span", {}, format(0))),
     svg("svg", { viewBox: `0 0 ${slots} 105`, preserveAspectRatio: "none", role: "img", "aria-label": label }, line(0), line(50), line(100), drawn),

@@ -1,48 +1,62 @@
-// Building elements. A string always becomes a text node, so nothing from a user or a model is ever read as markup.
+// Describing elements, and bringing the document in line with a description.
+//
+// The page is drawn again every few seconds. Elements that are still wanted are changed in place, so that the focus,
+// the selection and what is being typed survive. A string always becomes a text node: nothing from a user or a model
+// is ever read as markup.
 
-function fill(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+const SVG = "http://www.w3.org/2000/svg";
+const LIVE_PROPERTIES = ["value", "checked"];
+const descriptions = new WeakMap();
+
+const flattened = (children) => [children].flat(Infinity).filter((child) => child);
+
+// An element's description. Its `key` or `id` says which element it is when its siblings come, go or move.
+export const el = (tag, { key, ...attributes } = {}, ...children) => ({ tag, key: key ?? attributes.id, attributes, children: flattened(children) });
+
+export const svg = (...description) => ({ ...el(...description), namespace: SVG });
+
+// Make `children` the content of `root`. If the focused element goes, its section's heading takes the focus.
+export function drawInto(root, children) {
+  const focused = root.contains(document.activeElement) ? document.activeElement : null;
+  const section = focused?.closest("section");
+  updateChildren(root, flattened(children));
+  if (!focused || focused === document.activeElement) return;
+  const candidates = [focused, section?.querySelector("h2"), root.querySelector("h1")];
+  candidates.find((element) => element?.isConnected)?.focus({ preventScroll: true });
+}
+
+const identity = (child) => (typeof child === "string" ? "text" : `${child.tag} ${child.key ?? ""}`);
+
+function updateChildren(parent, children) {
+  const existing = Map.groupBy(parent.childNodes, (node) => identity(descriptions.get(node) ?? ""));
+  const nodes = children.map((child) => existing.get(identity(child))?.shift() ?? create(child));
+  for (const unwanted of [...existing.values()].flat()) unwanted.remove();
+  let next = parent.firstChild;
+  nodes.forEach((node, index) => {
+    if (node === next) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+    update(node, children[index]);
+  });
+}
+
+function create(child) {
+  if (typeof child === "string") return document.createTextNode(child);
+  return child.namespace ? document.createElementNS(child.namespace, child.tag) : document.createElement(child.tag);
+}
+
+function update(node, child) {
+  if (typeof child === "string") {
+    if (node.data !== child) node.data = child;
+    return;
   }
-  element.append(...children.flat(Infinity).filter((child) => child));
-  return element;
+  const before = descriptions.get(node)?.attributes ?? {};
+  descriptions.set(node, child);
+  updateChildren(node, child.children); // First, since a select's value needs its options.
+  for (const name of Object.keys({ ...before, ...child.attributes })) {
+    const value = child.attributes[name];
+    if (name.startsWith("on")) node[name] = value;
+    else if (LIVE_PROPERTIES.includes(name)) node[name] === value || (node[name] = value);
+    else if (value === false || value == null) node.removeAttribute(name);
+    else if (value !== before[name]) node.setAttribute(name, value === true ? "" : value);
+  }
 }
-
-export const el = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
-
-export const svg = (tag, attributes = {}, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-
-export const hint = (...text) => el("p", { class: "hint" }, text);
-
-export const button = (label, onclick, attributes = {}) => el("button", { type: "button", onclick, ...attributes }, label);
-
-export const card = (title, ...content) => el("section", { class: "card", "aria-label": title }, el("h2", {}, title), content);
-
-// On a phone each row becomes a block, and each cell shows its column's name.
-export function table(columns, rows) {
-  const cell = (value, index) =>
-    el(index ? "td" : "th", { scope: !index && "row", "data-label": index ? columns[index] : null }, value);
-  return el(
-    "table",
-    {},
-    el("thead", {}, el("tr", {}, columns.map((name) => el("th", { scope: "col" }, name)))),
-    el("tbody", {}, rows.map((row) => el("tr", {}, row.map(cell)))),
-  );
-}
-
-export const figures = (entries) =>
-  el("dl", { class: "figures" }, Object.entries(entries).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value))));
-
-export function dollars(usd) {
-  if (usd == null) return "unpriced";
-  const digits = Math.abs(usd) < 1 && Number(usd) !== 0 ? 4 : 2;
-  return Number(usd).toLocaleString("en-US", { style: "currency", currency: "USD", maximumFractionDigits: digits });
-}
-
-export const count = (number) => (number == null ? "unknown" : number.toLocaleString("en-US"));
-
-export const words = (label) => label.replaceAll("_", " ");
-
-export const moment = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });

@@ -1,68 +1,128 @@
-// Choosing the view, and signing in to it. A credential lasts as long as the tab.
+// The frame of the page: choosing the screen, signing in, and keeping the figures fresh.
 
-import { adminView } from "./admin.js";
-import { button, el, hint } from "./dom.js";
-import { client } from "./remote.js";
-import { userView } from "./user.js";
+import { currentAddress, linkTo } from "./address.js";
+import { conversationScreen } from "./conversation.js";
+import { drawInto, el } from "./dom.js";
+import { overviewScreen } from "./overview.js";
+import { request } from "./remote.js";
+import { settingsScreen } from "./settings.js";
+import { uncertainScreen } from "./uncertain.js";
+import { usageScreen } from "./usage.js";
+import { usersScreen } from "./users.js";
+import { View } from "./view.js";
+import { button, hint } from "./widgets.js";
 
-const VIEWS = {
+const REFRESH_EVERY_MS = 5000;
+
+const SCREENS = new Map([
+  ["user", usageScreen],
+  ["user/conversation", conversationScreen],
+  ["admin", overviewScreen],
+  ["admin/users", usersScreen],
+  ["admin/uncertain", uncertainScreen],
+  ["admin/settings", settingsScreen],
+]);
+
+// Each role's credential is kept under its name, for as long as the tab is open.
+const ROLES = {
   user: {
-    title: "My caching",
+    title: "My usage",
     credential: "Token",
-    help: ["Use your identity provider's token, or the one from ", "symloop token USER"],
     header: "x-api-key",
-    content: userView,
+    help: ["Use your identity provider's token, or the one from ", "symloop token USER"],
+    explain: (error) => error.message,
   },
   admin: {
     title: "Admin",
     credential: "Admin key",
-    help: ["The server says where the key is when it starts. It may be in ", "SYMLOOP_ADMIN_KEY"],
     header: "x-admin-key",
-    content: adminView,
+    help: ["The server says where the key is when it starts. It may be in ", "SYMLOOP_ADMIN_KEY"],
+    explain: () => "That is not this server's admin key.",
   },
 };
 
-const viewAt = (url) => (new URL(url).hash === "#admin" ? "admin" : "user");
+const main = document.querySelector("main");
+let path, role, view, viewIdentity, refusal, about;
 
-function show(refusal) {
-  const name = viewAt(location.href);
-  const view = VIEWS[name];
-  const credential = sessionStorage.getItem(name);
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${name}` ? "page" : null;
-  document.title = `${view.title} · symloop`;
-
-  function signOut(reason) {
-    if (sessionStorage.getItem(name) !== credential) return;
-    sessionStorage.removeItem(name);
-    show(reason);
+function show() {
+  const { params, path: wanted } = currentAddress();
+  path = SCREENS.has(wanted) ? wanted : "user";
+  const [screen, newRole] = [SCREENS.get(path), path.split("/")[0]];
+  if (newRole !== role) refusal = null;
+  role = newRole;
+  const credential = sessionStorage.getItem(role);
+  // The same screen with other parameters keeps its view, and with it what is being typed.
+  const identity = JSON.stringify([path, credential, screen.identity?.(params)]);
+  if (identity !== viewIdentity) {
+    const onRefused = (error) => viewIdentity === identity && signOut(ROLES[role].explain(error));
+    view = credential && new View({ screen, headers: { [ROLES[role].header]: credential }, onChange: draw, onRefused });
+    viewIdentity = identity;
   }
-
-  const request = client({ [view.header]: credential });
-  const api = (...call) =>
-    request(...call).catch((error) => {
-      if (error.status === 401 || error.status === 403) signOut(`That ${view.credential.toLowerCase()} was refused.`);
-      throw error;
-    });
-  const heading = el("div", { class: "heading" }, el("h1", {}, view.title), credential && button("Sign out", () => signOut()));
-  document.querySelector("main").replaceChildren(heading, ...(credential ? view.content(api) : [signIn(name, view, refusal)]));
+  view?.load(params);
+  if (!about) request("about").then((found) => (document.querySelector(".simulated").hidden = !(about = found).simulated), () => {});
+  draw();
 }
 
-function signIn(name, { credential, help }, refusal) {
-  const input = el("input", { type: "password", required: true, autocomplete: "off", pattern: "[ -~]+" });
+function signOut(reason) {
+  sessionStorage.removeItem(role);
+  refusal = reason;
+  show();
+  main.querySelector("input").focus();
+}
+
+function draw() {
+  const title = view ? view.screen.title : ROLES[role].title;
+  document.title = `${title} · symloop`;
+  for (const link of document.querySelectorAll(".top nav a")) link.ariaCurrent = link.hash === `#${role}` ? "page" : null;
+  const subtitle = view?.data && view.screen.subtitle?.(view.data);
+  const heading = el("div", {}, el("h1", { tabindex: -1 }, role === "admin" ? "Admin" : title), subtitle && hint(subtitle));
+  drawInto(main, [
+    el("div", { key: "heading", class: "heading" }, heading, view && button("Sign out", () => signOut())),
+    view ? [role === "admin" && adminTabs(), failureBanner(), screenContent()] : signInForm(),
+  ]);
+}
+
+function adminTabs() {
+  const tab = ([to, { title }]) => el("a", { href: linkTo(to), "aria-current": to === path && "page" }, title);
+  return el("nav", { class: "tabs", "aria-label": "Admin" }, [...SCREENS].filter(([to]) => to.startsWith("admin")).map(tab));
+}
+
+function failureBanner() {
+  if (!view.failure) return null;
+  const age = view.loadedAt && ` What you see is from ${view.loadedAt.toLocaleTimeString()}.`;
+  return el("div", { key: "failure", class: "failure" }, el("p", { role: "alert" }, view.failure.message, age), button("Retry", show));
+}
+
+function screenContent() {
+  const content = view.data ? view.screen.render(view) : !view.failure && hint("Loading…");
+  return el("div", { key: viewIdentity, class: "screen" }, content);
+}
+
+function signInForm() {
+  const { credential, help } = ROLES[role];
   const onsubmit = (event) => {
     event.preventDefault();
-    sessionStorage.setItem(name, input.value.trim());
+    const typed = event.target.elements[0].value.trim();
+    refusal = /^[ -~]+$/.test(typed) ? null : `That cannot be the ${credential.toLowerCase()}: it is empty, or has a character that is not ASCII.`;
+    if (!refusal) sessionStorage.setItem(role, typed);
     show();
   };
+  const input = el("input", { type: "password", required: true, autocomplete: "off", "aria-describedby": "refusal", "aria-invalid": refusal && "true" });
   return el(
     "form",
-    { class: "card", onsubmit },
+    { key: role, class: "card sign-in", onsubmit },
     el("div", { class: "row" }, el("label", { class: "field wide" }, el("span", {}, credential), input), el("button", { class: "primary" }, "Sign in")),
-    refusal && el("p", { class: "status bad", role: "alert" }, refusal),
+    refusal && el("p", { id: "refusal", class: "outcome refused", role: "alert" }, refusal),
     hint(help[0], el("code", {}, help[1]), "."),
   );
 }
 
-// Drawing the same view again would wipe what is being typed.
-addEventListener("hashchange", ({ oldURL, newURL }) => viewAt(oldURL) !== viewAt(newURL) && show());
+function refresh() {
+  if (view && !view.isLoading && !document.hidden) view.load();
+}
+
+addEventListener("hashchange", show);
+addEventListener("focus", refresh);
+document.addEventListener("visibilitychange", refresh);
+setInterval(refresh, REFRESH_EVERY_MS);
 show();

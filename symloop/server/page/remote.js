@@ -1,51 +1,32 @@
-// Talking to the server. A panel shows what the server last returned, or else an error and Retry: never a guess.
+// Requests to the server's API.
 
-import { button, el, hint } from "./dom.js";
+const TIMEOUT_S = 10;
 
-export function client(headers) {
-  return async (path, method = "GET", body = undefined) => {
-    const options = { method, headers: { ...headers, "content-type": "application/json" }, body: JSON.stringify(body) };
-    const response = await fetch(path, options).catch(() => {
-      throw new Error("The server cannot be reached.");
-    });
-    if (response.status === 204) return null;
-    const answer = await response.json().catch(() => null);
-    if (response.ok && answer) return answer;
-    const error = new Error(answer?.error?.message ?? `The server answered with status ${response.status}.`);
-    throw Object.assign(error, { status: response.status });
-  };
+// `isRefusal` means that the server answered no. After any other failure, a change may or may not have been made.
+const failure = (message, status) => Object.assign(new Error(message), { status, isRefusal: status < 500 });
+
+export function queryString(query) {
+  const text = String(new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== "")));
+  return text && `?${text}`;
 }
 
-// `render(data, save)` builds the content. `save(write)` makes a change, then shows what the server has.
-export function panel(load, render) {
-  const content = el("fieldset", { class: "plain" }, hint("Loading…"));
-  const status = el("p", { class: "status", role: "status" });
-  let latest = 0;
-
-  async function refresh(focused = document.activeElement?.dataset.key) {
-    const mine = ++latest;
-    let view;
-    try {
-      view = render(await load(), save);
-    } catch (error) {
-      view = el("div", { class: "failed", role: "alert" }, el("p", {}, `Could not load this. ${error.message}`), button("Retry", () => refresh()));
-    }
-    if (mine !== latest) return;
-    content.replaceChildren(...[view].flat().filter((child) => child));
-    content.disabled = false;
-    if (focused) [...content.querySelectorAll("[data-key]")].find((each) => each.dataset.key === focused)?.focus();
+// Resolves to the JSON answer, or to null if that is empty.
+export async function request(path, { method = "GET", query = {}, body, headers, timeoutS = TIMEOUT_S } = {}) {
+  let response, text;
+  try {
+    response = await fetch(`api/${path}${queryString(query)}`, {
+      method,
+      headers: { ...headers, "content-type": "application/json" },
+      body: JSON.stringify(body),
+      signal: AbortSignal.timeout(timeoutS * 1000),
+    });
+    text = await response.text();
+  } catch (error) {
+    throw failure(error.name === "TimeoutError" ? `The server did not answer within ${timeoutS} seconds.` : "The server cannot be reached.");
   }
-
-  async function save(write) {
-    const focused = document.activeElement?.dataset.key;
-    content.disabled = true;
-    status.textContent = "";
-    const failure = await write().then(() => null, (error) => error);
-    await refresh(focused);
-    status.textContent = failure ? `Not saved. ${failure.message}` : "Saved.";
-    status.classList.toggle("bad", Boolean(failure));
-  }
-
-  refresh();
-  return Object.assign(el("div", {}, content, status), { refresh });
+  if (response.status === 204) return null;
+  const answer = await new Response(text).json().catch(() => null);
+  if (response.ok && answer) return answer;
+  if (answer?.error) throw failure(answer.error.message, response.status);
+  throw failure(`The server answered with status ${response.status}.`, response.status);
 }

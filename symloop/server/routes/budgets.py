@@ -1,21 +1,17 @@
-"""Budgets. A user sees their own pots. Only the admin sees the rest, sets limits and reconciles."""
+"""Budgets. A user sees what is left to them. Only the admin sees the rest, and sets limits."""
 
 from __future__ import annotations
 
-from typing import Annotated, Any
-
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict
 
-from symloop.budget import Balance, Limit
-from symloop.money import Amount
-from symloop.server.client_request import usd_text
+from symloop.budget import Balance
 from symloop.server.problems import Problem, parse_body
 from symloop.server.routes.access import ADMIN_ONLY, AsUser, TheService
-from symloop.store import HoldInfo
+from symloop.server.routes.shapes import Json, PageSize, balance_json, left_in, limit_json
+from symloop.store import Store
 
-Json = dict[str, Any]
-PageSize = Annotated[int, Query(ge=1, le=1000)]
+_NEARLY_USED = 0.8
 
 router = APIRouter(prefix="/api")
 
@@ -37,8 +33,18 @@ class NewLimit(Amounts):
 
 @router.get("/user/budgets")
 async def own_budgets(user: AsUser, service: TheService) -> Json:
-    """The balances of the user's own pots."""
-    return {"balances": [_balance(balance) for balance in await service.store.balances(user=user.id)]}
+    """The user's own pots, any shared pot that would stop them sooner, and how much they store."""
+    own = await service.store.balances(user=user.id)
+    shared = [balance_json(pot) for pot in await service.shared_balances(user) if _is_tighter(pot, own)]
+    return {
+        "balances": list(map(balance_json, own)),
+        "shared": [{field: pot[field] for field in ("name", "period", "resets_at", "left")} for pot in shared],
+        "storage": {
+            "used_bytes": await service.store.stored_bytes(user.id),
+            "quota_bytes": service.storage.quota_bytes,
+            "retention_days": service.storage.retention_days,
+        },
+    }
 
 
 @router.get("/budgets", dependencies=ADMIN_ONLY)
@@ -46,56 +52,44 @@ async def budgets(service: TheService, after: str = "", limit: PageSize = 100) -
     """Every limit, and a page of the balances."""
     balances = await service.store.balances(after=after, limit=limit + 1)
     return {
-        "limits": [_limit(each) for each in await service.store.limits()],
-        "balances": [_balance(balance) for balance in balances[:limit]],
+        "limits": list(map(limit_json, await service.store.limits())),
+        "balances": list(map(balance_json, balances[:limit])),
         "has_more": len(balances) > limit,
     }
+
+
+@router.get("/limits", dependencies=ADMIN_ONLY)
+async def default_limits(service: TheService) -> Json:
+    """The limits of the named budgets, without those of single users."""
+    return {"limits": [limit_json(limit) for limit in await service.store.limits() if limit.user is None]}
 
 
 @router.put("/budgets/{name:path}", dependencies=ADMIN_ONLY)
 async def set_limit(name: str, request: Request, service: TheService) -> Json:
     """Change the limit of a budget that exists."""
     body = parse_body(NewLimit, await request.body())
-    if not await service.store.limits(name):  # A mistyped name must not look like a lowered limit.
+    await _check_exists(service.store, name)
+    return limit_json(await service.store.set_limit(name, **body.model_dump(exclude_unset=True)))
+
+
+@router.delete("/budgets/{name:path}", dependencies=ADMIN_ONLY)
+async def remove_limit(name: str, user: str, service: TheService) -> Response:
+    """Remove a user's own limit, so that the one for everyone applies again."""
+    await _check_exists(service.store, name)
+    await service.store.remove_limit(name, user=user)
+    return Response(status_code=204)
+
+
+async def _check_exists(store: Store, name: str) -> None:
+    """A mistyped name must not look like a changed limit."""
+    if not await store.limits(name):
         raise Problem(404, f"There is no budget named {name!r:.100}.")
-    return _limit(await service.store.set_limit(name, **body.model_dump(exclude_unset=True)))
 
 
-@router.get("/holds", dependencies=ADMIN_ONLY)
-async def holds(service: TheService, uncertain: bool = False, after: str = "", limit: PageSize = 100) -> Json:
-    """A page of the open holds, or of the uncertain charges."""
-    found = await service.store.holds(uncertain=uncertain, after=after, limit=limit + 1)
-    return {"holds": [_hold(hold) for hold in found[:limit]], "has_more": len(found) > limit}
-
-
-@router.post("/holds/{hold_id}/reconcile", dependencies=ADMIN_ONLY)
-async def reconcile(hold_id: str, request: Request, service: TheService) -> Json:
-    """Replace an uncertain charge with what the provider billed."""
-    body = parse_body(Amounts, await request.body())
-    return _amount(await service.store.reconcile(hold_id, usd=body.usd, tokens=body.tokens))
-
-
-def _limit(limit: Limit) -> Json:
-    scope = {"name": limit.name, "user": limit.user, "per": limit.per, "period": limit.period}
-    return scope | {"usd": usd_text(limit.limit_pico), "tokens": limit.limit_tokens}
-
-
-def _balance(balance: Balance) -> Json:
-    return {
-        "pot": balance.pot,
-        "label": balance.label,
-        "limit": {"usd": usd_text(balance.limit_pico), "tokens": balance.limit_tokens},
-        "spent": _amount(balance.spent),
-        "held": _amount(balance.held),
-        "uncertain": _amount(balance.uncertain),
-        "used": balance.used,
-    }
-
-
-def _hold(hold: HoldInfo) -> Json:
-    fields = ("id", "pots", "model", "purpose", "reserved_at", "reason")
-    return {name: getattr(hold, name) for name in fields} | _amount(hold.amount)
-
-
-def _amount(amount: Amount) -> Json:
-    return {"usd": usd_text(amount.pico), "tokens": amount.tokens}
+def _is_tighter(shared: Balance, own: list[Balance]) -> bool:
+    """Whether a shared pot has less left than each of the user's own, or is nearly used up in a unit that they lack."""
+    for left, *own_left in zip(left_in(shared), *map(left_in, own), strict=True):
+        comparable = [each for each in own_left if each is not None]
+        if left is not None and (left < min(comparable) if comparable else shared.used > _NEARLY_USED):
+            return True
+    return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,7 +41,8 @@ async def models(service: TheService) -> dict[str, Any]:
     openai = {"object": "model", "created": 0, "owned_by": "symloop"}
     anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z"}
     data = [{"id": name, "display_name": name, **openai, **anthropic} for name in names]
-    return {"object": "list", "data": data, "has_more": False, "first_id": names[0], "last_id": names[-1]}
+    first, last = (names[0], names[-1]) if names else (None, None)
+    return {"object": "list", "data": data, "has_more": False, "first_id": first, "last_id": last}
 
 
 async def _respond(
@@ -52,6 +54,8 @@ async def _respond(
         return protocol, protocol.read_request({provider.model.platform for provider in providers})
 
     protocol, client_request = read() if len(body) < _READ_IN_A_THREAD_FROM_BYTES else await asyncio.to_thread(read)
+    if key := request.headers.get("idempotency-key"):
+        client_request = replace(client_request, idempotency_key=key)
     start = partial(service.start, client_request, user=user, session_id=session_header(request))
     if protocol.body.stream:
         return EventStream(protocol, lambda on_text: start(on_text=on_text), protocol.headers)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
@@ -12,10 +10,10 @@ from symloop.preferences import Preferences
 from symloop.server.client_request import describe_policy
 from symloop.server.problems import Problem, parse_body
 from symloop.server.routes.access import ADMIN_ONLY, AsUser, SessionId, TheService, UserBody
+from symloop.server.routes.shapes import Json
 from symloop.server.service import Service
 from symloop.store import SessionInfo, SessionKey
 
-Json = dict[str, Any]
 _UNSET = CachePolicy()
 _SWITCH = {"inherit": None, "on": True, "off": False}
 

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+import asyncio
+from dataclasses import replace
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from symloop.cache import CachePolicy
 from symloop.conversation import Sessions
 from symloop.messages import Media, Text
-from symloop.server.client_request import ClientRequest, describe_approvals, usd_text
+from symloop.server.client_request import describe_approvals
+from symloop.server.dollars import usd_text
 from symloop.server.history import split_exchanges
+from symloop.server.limits import MAX_PROMPT_BYTES
 from symloop.server.problems import Problem, parse_body
 from symloop.server.protocols.base import CacheOverride
-from symloop.server.responses import while_connected
+from symloop.server.responses import json_response, while_connected
 from symloop.server.routes.access import AsUser, SessionId, TheService, UserBody
-from symloop.session import Step
+from symloop.server.routes.shapes import Json, Offset, PageSize, SearchText
+from symloop.server.stored_sessions import paused_request
+from symloop.session import Session, Step, decode
 from symloop.session.history import transcript
 from symloop.store import SessionInfo, SessionKey, Store
-
-Json = dict[str, Any]
 
 router = APIRouter(prefix="/api/sessions")
 
@@ -29,54 +34,58 @@ class Decisions(CacheOverride):
 
     decisions: Annotated[dict[str, bool | str], Field(min_length=1)]
     """By the approval's id: yes, no, or a reason for saying no."""
-    system: str | list[str] = []
+    system: str | list[str] | None = None
+    """Replaces the system text of the request that was paused."""
 
 
 @router.get("")
 async def list_sessions(
     user: AsUser,
     service: TheService,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
-    offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
+    q: SearchText = "",
+    sort: Literal["recent", "cost"] = "recent",
+    waiting: bool = False,
+    limit: PageSize = 50,
+    offset: Offset = 0,
 ) -> Json:
-    """A page of the user's sessions, the latest first."""
-    found = await service.store.list_sessions(user.id, limit + 1, offset)
-    return {"sessions": [_summary(info) for info in found[:limit]], "has_more": len(found) > limit}
+    """A page of the user's sessions. `q` searches ids and titles, and `waiting` keeps those that need an approval."""
+    order: Literal["updated", "cost"] = "cost" if sort == "cost" else "updated"
+    found, total = await service.store.find_sessions(
+        user.id, text=q, order=order, waiting_only=waiting, limit=limit, offset=offset
+    )
+    return {"sessions": list(map(_summary, found)), "total": total, "has_more": offset + limit < total}
 
 
 @router.get("/{session_id:path}")
-async def read_session(session_id: SessionId, user: AsUser, service: TheService) -> Json:
-    """A session's messages, model calls and waiting approvals."""
+async def read_session(session_id: SessionId, user: AsUser, service: TheService, unless_version: str = "") -> Response:
+    """A session's messages, model calls and waiting approvals; or a 204 if it still has the version given."""
     info = await _find(service.store, user.id, session_id)
-    session = await Sessions(service.store).get(session_id, user=user.id)
-    messages = []
-    for exchange in split_exchanges(transcript(session.log)):
-        messages.append({"role": "user", "text": "\n\n".join(map(_shown, exchange.prompt))})
-        messages += [{"role": "assistant", "text": "\n\n".join(exchange.said)}] if exchange.said else []
-    return _summary(info) | {
-        "cost_usd": usd_text(session.pico),
-        "messages": messages,
-        "steps": [_step(step) for step in session.steps],
-        "approvals": describe_approvals(session.approvals),
-    }
+    if _version(info) == unless_version:
+        return Response(status_code=204)
+    with service.in_flight.request(user.id) as count_bytes:
+        count_bytes(min(info.size_bytes, MAX_PROMPT_BYTES))
+        records = await service.store.read_session(info.key) or []
+        return await asyncio.to_thread(lambda: json_response(_details(info, records)))
 
 
 @router.delete("/{session_id:path}")
 async def delete_session(session_id: SessionId, user: AsUser, service: TheService) -> Response:
     """Delete a session. What it cost stays in the ledger."""
-    await service.sessions.release(SessionKey(user.id, session_id))
     await Sessions(service.store).delete(session_id, user=user.id)
     return Response(status_code=204)
 
 
 @router.post("/{session_id:path}/approvals")
 async def decide(session_id: SessionId, request: Request, raw: UserBody, user: AsUser, service: TheService) -> Json:
-    """Answer waiting approvals, and continue the run."""
+    """Answer waiting approvals, and continue the run as its client had set it up."""
     body = parse_body(Decisions, raw)
-    info = await _find(service.store, user.id, session_id)
-    system = (body.system,) if isinstance(body.system, str) else tuple(body.system)
-    client_request = ClientRequest(agent=info.agent, system=system, cache=body.cache, approvals=body.decisions)
-    reply = await while_connected(service.start(client_request, user=user, session_id=session_id), request.receive)
+    paused = await paused_request(service.store, await _find(service.store, user.id, session_id))
+    resumed = replace(
+        paused, cache=paused.cache if body.cache == CachePolicy() else body.cache, approvals=body.decisions
+    )
+    if body.system is not None:
+        resumed = replace(resumed, system=(body.system,) if isinstance(body.system, str) else tuple(body.system))
+    reply = await while_connected(service.start(resumed, user=user, session_id=session_id), request.receive)
     return {"text": reply.text, "usage": reply.result.usage.counts(), **reply.details()}
 
 
@@ -87,7 +96,28 @@ async def _find(store: Store, user: str, session_id: str) -> SessionInfo:
 
 
 def _summary(info: SessionInfo) -> Json:
-    return {"id": info.key.id, "agent": info.agent, "created_at": info.created_at, "updated_at": info.updated_at}
+    fields = ("agent", "title", "created_at", "updated_at", "size_bytes", "is_waiting")
+    return {"id": info.key.id, "cost_usd": usd_text(info.cost_pico)} | {name: getattr(info, name) for name in fields}
+
+
+def _version(info: SessionInfo) -> str:
+    return f"{info.uid}-{info.length}"
+
+
+def _details(info: SessionInfo, records: list[bytes]) -> Json:
+    session = Session(info.key.id, info.key.owner)
+    session.extend(map(decode, records))
+    messages = []
+    for exchange in split_exchanges(transcript(session.log)):
+        messages.append({"role": "user", "text": "\n\n".join(map(_shown, exchange.prompt))})
+        messages += [{"role": "assistant", "text": "\n\n".join(exchange.said)}] if exchange.said else []
+    return _summary(info) | {
+        "version": _version(info),
+        "cost_usd": usd_text(session.pico),
+        "messages": messages,
+        "steps": list(map(_step, session.steps)),
+        "approvals": describe_approvals(session.approvals),
+    }
 
 
 def _step(step: Step) -> Json:
