@@ -5,7 +5,8 @@
 provider's queue are gathered by `queues.py`, and `batch.py` sees each batch through.
 """
 
+from symloop.bulk.estimates import estimate
 from symloop.bulk.job import Job
 from symloop.bulk.options import JobOptions, Prompts
 
-__all__ = ["Job", "JobOptions", "Prompts"]
+__all__ = ["Job", "JobOptions", "Prompts", "estimate"]

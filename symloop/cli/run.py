@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from symloop.budget import Budget
-from symloop.cli.common import AgentArgument, ExitCode, JsonOption, StoreOption, UserOption
+from symloop.bulk import JobOptions
+from symloop.cli.common import AgentArgument, ExitCode, JsonOption, StoreOption, UserOption, default_store, load_agent
 from symloop.cli.terminal import ask, note, plural
 from symloop.config import MAX_TEXT_CHARS
 from symloop.conversation import GENERATED
@@ -40,18 +41,46 @@ def run(
     session: SessionOption = None,
     user: UserOption = None,
     budget: Annotated[
-        str | None, typer.Option(metavar="USD", help="The most that this prompt may cost, however often it resumes.")
+        str | None, typer.Option(metavar="USD", help="The most that this prompt or job may cost, resumes included.")
     ] = None,
     cache: CacheOption = None,
     model: ModelOption = None,
     approve: Annotated[list[str] | None, typer.Option(metavar="ID", help="Say yes to a call that waits.")] = None,
     deny: Annotated[list[str] | None, typer.Option(metavar="ID", help="Say no to a call that waits.")] = None,
+    each: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Run once for each line, or each row of a .csv or .jsonl file. Prints JSON."),
+    ] = None,
+    field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --each: the column or key that holds the prompt.")
+    ] = None,
+    job: Annotated[str | None, typer.Option(metavar="NAME", help="With --each: a job to go on with, or start.")] = None,
+    max_wait: Annotated[
+        str | None, typer.Option(metavar="TIME", help="With --each: how long it may take to save money, such as 24h.")
+    ] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="With --each: how many runs may be at work at once.")
+    ] = None,
+    estimate: Annotated[bool, typer.Option("--estimate", help="With --each: only estimate the cost.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Give an agent one prompt, or resume a session."""
+    """Give an agent one prompt or a file of them, or resume a session."""
+    from symloop.cli.terminal_job import TerminalJob, seconds_in
     from symloop.cli.terminal_session import TerminalSession
 
+    if each is not None:
+        if session or approve or deny:
+            raise ConfigError("--each starts a session for each input. Leave out --session, --approve and --deny.")
+        options = JobOptions(user=user, cache=cache, job=job, max_wait_s=seconds_in(max_wait) if max_wait else None)
+        options["budget"] = None if budget is None else Budget(usd=budget)
+        if concurrency:
+            options["concurrency"] = concurrency
+        found = load_agent(agent)
+        found = found.replace(model=found.model if model is None else model, store=default_store(store, found))
+        raise typer.Exit(TerminalJob(found, prompt, options).run(each, field, only_estimates=estimate))
+    if field or job or max_wait or concurrency or estimate:
+        raise ConfigError("--field, --job, --max-wait, --concurrency and --estimate are for a file. Add --each FILE.")
     decisions = dict.fromkeys(approve or (), True) | dict.fromkeys(deny or (), False)
     if decisions and (prompt is not None or session is None):
         raise ConfigError("--approve and --deny resume a session. Give --session, and no prompt.")
