@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from symloop.cache import CachePolicy
-from symloop.cli.common import existing_store, ImportOption, JsonOption, StoreOption, UserOption, import_source
+from symloop.cli.common import ImportOption, JsonOption, StoreOption, UserOption, existing_store, import_source
 from symloop.cli.sessions import stored_traces
-from symloop.cli.terminal import count, dollars, note, plural, print_json, print_table, progress, say
+from symloop.cli.terminal import count, dollars, note, print_json, print_table, progress, say
 from symloop.errors import ConfigError
 from symloop.money import to_usd
 
@@ -81,7 +81,9 @@ def _print(result: Replay) -> None:
     ideal = result.ideal_pico
     rows = [["ideal", dollars(to_usd(ideal)), "1.000", "", ""]]
     if (observed := result.observed).requests:
-        rows.append([result.observed_label, dollars(to_usd(observed.pico)), f"{observed.pico / max(1, ideal):.3f}", "", ""])
+        rows.append(
+            [result.observed_label, dollars(to_usd(observed.pico)), f"{observed.pico / max(1, ideal):.3f}", "", ""]
+        )
     for name, bill in result.bills.items():
         causes = Counter({cause: misses.count for cause, misses in bill.misses.items()}).most_common()
         misses = ", ".join(f"{times:,} {cause}" for cause, times in causes)

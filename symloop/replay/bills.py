@@ -178,8 +178,9 @@ class Replay:
             lines.append("Old tool results are cleared. What that does to the answers cannot be replayed.")
         if self.observed.requests:
             lines.append("The observed bill is the usage that the provider really reported, at the same prices.")
-        if (subagents := self.observed_of_subagents).requests:
-            lines.append(f"Of that, sub-agents made {_count(subagents.requests, 'request')}, for ${_usd(subagents.pico):,.4f}.")
+        requests, pico = self.observed_of_subagents
+        if requests:
+            lines.append(f"Of that, sub-agents made {_count(requests, 'request')}, for ${_usd(pico):,.4f}.")
         if self.damaged_lines:
             lines.append(f"Skipped {_count(self.damaged_lines, 'damaged line')}.")
         return lines

@@ -49,7 +49,9 @@ def column_chart(columns: Sequence[Column], *, label: str, format_tick: Callable
         for part, value in column.parts.items():
             if height := value / top_value * _HEIGHT:
                 y -= height
-                marks.append(f'<rect class="{part}" x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"/>')
+                marks.append(
+                    f'<rect class="{part}" x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"/>'
+                )
         if column.has_miss:
             y -= 6
             marks.append(f'<circle class="miss" cx="{x + width / 2:.1f}" cy="{y + 1:.1f}" r="2.3"/>')

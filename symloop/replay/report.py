@@ -37,7 +37,8 @@ def html_report(result: Replay, title: str = "Replay") -> str:
 {_conversations(result, bill)}
 <h2>The dearest one, step by step</h2>
 <p>{escape(result.summaries[bill.dearest].id)} under {escape(name)}. Keep-alives count with the step before them.<br>
-{_key(read="read", written="written", uncached="uncached", refreshed="keep-alives", miss="miss", clearing="clearing")}</p>
+{_key(read="read", written="written", uncached="uncached", refreshed="keep-alives")}
+{_key(miss="miss", clearing="clearing")}</p>
 <div class="charts pair">{_dollar_chart(bill.dearest_steps)}{_events(bill.dearest_steps)}</div>
 <h2>Misses by cause</h2>
 <p>A miss reads less than the request before it had left in the cache. Its price is what those tokens cost over a read.
@@ -76,7 +77,9 @@ def _conversations(result: Replay, bill: Bill) -> str:
     for position, pico in heapq.nlargest(_CONVERSATIONS_LISTED, bill.by_conversation.items(), key=lambda item: item[1]):
         each = result.summaries[position]
         observed = _dollars(each.observed.pico) if each.observed.requests else ""
-        rows.append((each.id, _cells(headings, (_dollars(pico), f"{each.requests:,}", _dollars(each.ideal_pico), observed))))
+        rows.append(
+            (each.id, _cells(headings, (_dollars(pico), f"{each.requests:,}", _dollars(each.ideal_pico), observed)))
+        )
     return _table(("Conversation", *headings), rows)
 
 

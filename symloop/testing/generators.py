@@ -34,12 +34,14 @@ _HOW_MANY = st.sampled_from([1, 1, 1, 2, 3, 25])
 _SAID: st.SearchStrategy[_Blocks] = st.sampled_from(
     [(("text", 50),), (("thinking", 400), ("text", 50)), (("text", 0),), (("thinking", 400),), (("other", 50),), ()]
 )
+# Parallel calls, the sizes of their arguments and results, the gap before, whether it rewinds, and its repeats.
 _TOOL_TURNS = st.tuples(
     st.sampled_from([1, 1, 3]),
     st.sampled_from([40, 40, 3000]),
     _TOKENS,
-    st.sampled_from([1, 1, 1, 1, 310, 3700]),
-    st.sampled_from([False] * 9 + [True]),
+    st.sampled_from([1, 1, 310, 3700]),
+    st.sampled_from([False, False, False, True]),
+    st.sampled_from([1, 4, 12]),
 )
 _REFRESH: st.SearchStrategy[frozenset[WaitKind]] = st.sampled_from(
     [frozenset(), frozenset({"tool"}), frozenset({"tool", "user"})]
@@ -78,12 +80,11 @@ def rewound(draw: st.DrawFn, *, max_requests: int = 10, notes: bool = True) -> R
 def tool_loop(draw: st.DrawFn, *, max_requests: int = 40) -> Requests:
     """A long run of tool calls, with large results and arguments, some long waits, and some rewinds."""
     requests = [Request((("user", draw(_TOKENS)),))]
-    for _ in range(draw(st.integers(1, max_requests - 1))):
-        count, arguments, result, gap_s, is_rewind = draw(_TOOL_TURNS)
+    for count, arguments, result, gap_s, is_rewind, times in draw(st.lists(_TOOL_TURNS, min_size=1, max_size=8)):
         turn: _Blocks = (("thinking", 400), *(("tool_use", arguments),) * count, *(("tool_result", result),) * count)
         drop = len(requests[-1].append) if is_rewind and len(requests) > 1 else 0
-        requests.append(Request(turn, gap_s, drop))
-    return tuple(requests)
+        requests += [Request(turn, gap_s, drop), *[Request(turn)] * (times - 1)]
+    return tuple(requests[:max_requests])
 
 
 def interleaved(conversation: st.SearchStrategy[Requests] | None = None) -> st.SearchStrategy[tuple[Requests, ...]]:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from hypothesis import strategies as st
+
 from symloop.cache import Clearable, History, TrimPolicy, as_trim_policy
 from symloop.errors import ConfigError
-from symloop.testing.generators import MODELS, interleaved, scenarios, tool_loop
+from symloop.testing.generators import MODELS, scenarios, tool_loop
 from symloop.testing.scenario import Scenario, play
 from symloop.testing.search import BrokenRule, search
 
@@ -23,7 +25,7 @@ def check_trim_policy(
     if (found := as_trim_policy(policy)) is None:
         raise ConfigError(f"{policy!r} turns trimming off, so there is nothing to check. Give a policy.")
     subject = f"The trimming policy {type(found).__name__!r}"
-    search(scenarios(interleaved(tool_loop()), models=models), partial(_check, found, keep_turns), subject, examples)
+    search(scenarios(st.tuples(tool_loop()), models=models), partial(_check, found, keep_turns), subject, examples)
 
 
 def _check(policy: TrimPolicy, keep_turns: int, scenario: Scenario) -> None:

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from symloop.cache import CachePolicy, Marker
+from symloop.cache import CachePolicy, Marker, Pace, WaitBegan, WaitEnded
+from symloop_strategies.adaptive import Adaptive
 from tests.cache.talk import BOTH, GPT, SONNET, Talk
 
 CLOSED = frozenset({"tool"})
@@ -132,3 +133,36 @@ def test_an_edit_of_the_users_last_message_reads_all_before_it():
     talk.messages[asked_at:] = [("user", "rephrased", 100)]
     sent = talk.send()
     assert sent.read == sent.usage.input_tokens - 100
+
+
+def test_with_nothing_learned_it_refreshes_for_an_hour_and_a_half_for_a_tool():
+    talk = Talk("adaptive")
+    talk.say()
+    assert len(talk.wait("tool", DAY_S)) == 18
+
+
+def test_one_late_return_does_not_lengthen_the_refreshing():
+    talk = Talk("adaptive")
+    talk.say()
+    for gap_s in (400, 700, 3000):
+        talk.wait("user", gap_s)
+        talk.say()
+    talk.cache = "adaptive:5m"
+    talk.wait("user", DAY_S), talk.say()
+    assert len(talk.wait("user", DAY_S)) == 4
+
+
+def test_old_habits_fade():
+    learned = None
+    for gap_s in [None] * 10_000 + [400] * 100:
+        wait = ("user", 1000, Pace(steps=9))
+        learned = Adaptive().learn(learned, WaitBegan(*wait))
+        learned = Adaptive().learn(learned, WaitEnded(*wait, gap_s, 1.0)) if gap_s else learned
+    talk = Talk("adaptive:5m", learned={"adaptive": learned})
+    talk.say()
+    assert len(talk.wait("user", 400)) == 1
+
+
+@pytest.mark.parametrize(("chance_of_next", "written"), [(0, 4000), (1, 4100)])
+def test_a_caller_who_knows_that_a_conversation_ends_pays_for_no_write_of_its_prompt(chance_of_next, written):
+    assert Talk("adaptive").say(chance_of_next=chance_of_next).written == {"5m": written}

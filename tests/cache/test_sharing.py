@@ -1,13 +1,14 @@
 """What conversations have in common, under the default strategy, against the best fixed one. Bills are simulated."""
 
 import asyncio
+from itertools import cycle
 
 import pytest
 
 from symloop import Agent
 from symloop.clock import VirtualClock
 from symloop.providers import Anthropic
-from symloop.simulator import Simulator
+from symloop.simulator import Fault, Simulator
 from tests.kit import MODEL_ID
 
 
@@ -105,3 +106,16 @@ async def test_a_fan_out_pays_for_one_write_however_much_it_shares(shares):
     else:
         await asyncio.gather(*(agent.run(large) for _ in range(20)))
     assert sum(request.write_tokens > 8000 for request in sim.requests) == 1
+
+
+async def test_a_retry_is_not_taken_for_a_second_conversation_with_the_same_prompt():
+    async def bill_with_retries(cache):
+        replies = cycle([Fault.status(429), "Ok.", "Ok."])
+        sim = Simulator(lambda request: next(replies), clock=VirtualClock(), keep_requests=False)
+        agent = Agent(model=Anthropic(MODEL_ID, sim.anthropic()), instructions=RULES, clock=sim.clock, cache=cache)
+        await spaced(sim, 5, (agent.run(text(number, 1000)) for number in range(40)))
+        learned = sim.input_bill
+        await spaced(sim, 5, (agent.run(text(number, 1000)) for number in range(40, 60)))
+        return sim.input_bill - learned
+
+    assert await bill_with_retries("adaptive") == await bill_with_retries("prefix")

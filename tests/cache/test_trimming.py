@@ -3,9 +3,14 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from symloop.cache import STUB_TOKENS, Cause, ClearWhenItPays, Planner, as_trim_policy
+from symloop.cache import AUTOMATIC, STUB_TOKENS, Cause, ClearWhenItPays, Marker, Outline, Planner, as_trim_policy
+from symloop.cache.markers import broken_rule
 from symloop.errors import ConfigError
+from symloop.models import find_model
+from symloop.testing import check_trim_policy, interleaved, play, scenarios, tool_loop
 from tests.cache.talk import GPT, SONNET, Talk
 
 
@@ -74,3 +79,36 @@ def test_a_policy_may_clear_only_what_it_was_offered(answer):
 def test_what_is_no_policy_is_refused(value):
     with pytest.raises(ConfigError, match="not a trimming policy"):
         as_trim_policy(value)
+
+
+def test_the_built_in_policy_keeps_the_rules():
+    check_trim_policy(ClearWhenItPays, keep_turns=10, examples=30)
+
+
+class Forgetful:
+    def __init__(self):
+        self.calls = 0
+
+    def clear(self, history):
+        self.calls += 1
+        return history.clearable[: self.calls % 2]
+
+
+@pytest.mark.parametrize(
+    ("policy", "keep_turns", "complaint"), [(Forgetful, 1, "not pure"), (ClearWhenItPays(1), 2, "last 2 turns")]
+)
+def test_a_planted_bug_is_caught(policy, keep_turns, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        check_trim_policy(policy, keep_turns=keep_turns, models=[SONNET], examples=30)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(scenarios(interleaved(tool_loop(max_requests=20))), st.sampled_from(["adaptive", "ladder", "sticky", "prefix"]))
+def test_markers_stay_legal_beside_the_anchor(scenario, strategy):
+    model = find_model(scenario.model)
+    for request in play(strategy if model.rules.slots else "off", scenario, trim=ClearWhenItPays(2)):
+        markers = [*request.markers, *([Marker(AUTOMATIC, request.automatic)] if request.automatic else [])]
+        outline = Outline(model, {})
+        for block in request.blocks:
+            outline.add(block.kind, block.tokens, b"", block.markable)
+        assert broken_rule(markers, outline) is None

@@ -1,4 +1,5 @@
 import json
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -135,3 +136,40 @@ def test_recorded_traffic_is_billed_as_a_separate_calculation_found(
     assert ideal == pytest.approx(ideal_usd, abs=0.005)
     assert [bill / ideal for bill in fixed] == pytest.approx(separately_calculated, rel=0.02)
     assert adaptive / ideal <= adaptive_at_most
+
+
+def long_run(steps, tokens=1500, gap_s=5):
+    turn = {"append": [["tool_use", 50], ["tool_result", tokens]], "after": "tool", "gap_s": gap_s}
+    first = conversation()["steps"][0]
+    return conversation() | {"steps": [first, *(turn | {"keep": 1 + 2 * number} for number in range(steps))]}
+
+
+def test_trimming_halves_a_long_run_under_the_same_keys_and_beats_the_baselines():
+    plain = replay([long_run(300)], MODEL, ["adaptive"]).to_json()
+    trimmed = replay([long_run(300)], MODEL, ["adaptive"], trim=True, baselines=True).to_json()
+    usd = {name: bill["input_usd"] for name, bill in trimmed["strategies"].items()}
+    assert (trimmed.keys(), trimmed["ideal_usd"]) == (plain.keys(), plain["ideal_usd"])
+    assert usd["adaptive"] < plain["strategies"]["adaptive"]["input_usd"] / 2
+    assert min(usd, key=usd.get) == "adaptive"
+    assert list(usd) == ["adaptive", "timer", "masking", "clear-at-100k"]
+
+
+@pytest.mark.parametrize(("after", "refreshes"), [("user", 4), ("tool", 18)])
+def test_the_timer_refreshes_for_20_minutes_for_a_person_and_90_for_a_tool(after, refreshes):
+    bill = replay([conversation(after=after, gap_s=9000)], MODEL, ["timer"]).bills["timer"]
+    assert bill.dearest_steps[0].refreshes == refreshes
+
+
+def test_the_report_shows_the_dearest_conversation_with_its_misses_keep_alives_and_clearings():
+    dear = long_run(15) | {"id": "<dear>"}
+    dear["steps"][14]["gap_s"] = 50_000
+    page = html_report(replay([conversation(), dear], MODEL, ["adaptive"], trim=True))
+    assert page.index("<th>&lt;dear&gt;</th>") < page.index("<th>a</th>")
+    assert re.search(r"Step 14, \$0\.\d+:</b> \d+ keep-alives for \$", page)
+    assert re.search(r"Step 15, \$0\.\d+:</b> cleared 5,840 tokens; missed [\d,]+ tokens \(expired\)", page)
+
+
+@pytest.mark.parametrize(("name", "at_most"), [("claude-code-logs", 1.0), ("swe-mini", 1.01)])
+def test_trimming_lowers_the_bill_of_long_sessions_and_leaves_short_ones_alone(shared_data, name, at_most):
+    traces = read_traces(shared_data / "traces" / f"{name}.jsonl")
+    assert replay(traces, MODEL, ["adaptive"], trim=True).over_ideal("adaptive") <= at_most

@@ -31,7 +31,9 @@ def choose_ttl(layout: Layout, habits: Habits) -> str:
     premium = (rates.write_at(long) - rates.write_at(short)) * (total - live)
     if entry and entry.ttl != long:
         premium += (rates.write_at(long) - rates.read) * live
-    terms = [Refreshing(life_s, life_s - REFRESH_MARGIN_S, rates.read / saving) for life_s in map(ttl_seconds, (short, long))]
+    terms = [
+        Refreshing(life_s, life_s - REFRESH_MARGIN_S, rates.read / saving) for life_s in map(ttl_seconds, (short, long))
+    ]
     return long if _gain_per_prefix(layout, habits, *terms) * saving * total > _MARGIN * premium else short
 
 
@@ -43,7 +45,9 @@ def _gain_per_prefix(layout: Layout, habits: Habits, short: Refreshing, long: Re
     gains, prefixes = {"agent": 0.0, "own": 0.0}, {"agent": 0.0, "own": 0.0}
     for kind in get_args(WaitKind):
         seen = habits.waits(kind)
-        short_count, long_count = (each.best_count(kind, seen) if kind in layout.can_refresh else 0 for each in (short, long))
+        short_count, long_count = (
+            each.best_count(kind, seen) if kind in layout.can_refresh else 0 for each in (short, long)
+        )
         for whose, waits in (("agent", seen), ("own", _own_waits(kind, layout.pace))):
             gains[whose] += long.worth(waits, long_count) - short.worth(waits, short_count)
             prefixes[whose] += waits.waits - waits.reads(long.lifetime_s(long_count))
