@@ -113,7 +113,7 @@ class Batch:
         async with self.activity.talking():
             if not self.receipt:
                 requests = {
-                    ticket.hold.id: {"session": ticket.session_id, "is_shortened": ticket.is_shortened}
+                    ticket.hold.id: {"session_id": ticket.session_id, "is_shortened": ticket.is_shortened}
                     for ticket in self.tickets
                 }
                 tier = {"model": self.tier.provider.model.name, "tier": self.tier.name}
@@ -147,7 +147,8 @@ class Batch:
         count, after = len(self.receipt["requests"]), self.receipt["after"]
         candidates = await self._patiently(lambda: self.tier.find(self.label, count=count, after=after))
         for batch_id in candidates or ():
-            if outcomes := await self._wait_for(batch_id, is_ours=self.tier.has_labels):
+            outcomes = await self._wait_for(batch_id, is_ours=self.tier.has_labels)
+            if outcomes or self.tier.has_labels:
                 return outcomes
         return {} if candidates is None else None
 

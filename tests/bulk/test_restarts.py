@@ -104,7 +104,7 @@ async def test_a_batch_that_cannot_be_reached_is_left_for_the_next_start(store):
 
 async def stop_when(condition, job):
     task = asyncio.create_task(job)
-    while not condition():
+    while not (condition() or task.done()):
         await asyncio.sleep(0)
     task.cancel()
     await asyncio.wait([task])
