@@ -19,6 +19,7 @@ from symloop.meter.request import ClientRequest
 from symloop.metering import KeepAlive, PaidCall, Payer, PromptSize, StoredLearning, Terms
 from symloop.preferences import PolicyLevels
 from symloop.store import Store
+from symloop.usage import Usage
 
 MAX_KEPT_BODY_BYTES = 64 * 2**20
 SAVE_LEARNING_EVERY_S = 10.0
@@ -33,6 +34,7 @@ class _Waiting:
 
     conversation: Conversation
     request: ClientRequest
+    usage: Usage | None
     cache: CacheDriver
     new_payer: Callable[[], Payer | None]
     user: str | None
@@ -92,10 +94,15 @@ class Caching:
         """Refresh the request's entry for as long as that pays, and `new_payer` gives someone to pay for it."""
         if conversation.last is None or cache.refresh_at(conversation.last.wait) is None:
             return
-        usage, key = conversation.last.usage, conversation.id
-        size = PromptSize(usage.input_tokens, 0, least=request.size.least) if usage else request.size
-        request = replace(request, delivery=None, size=size, needs_limit=True, on_response=lambda *_: None)
-        waiting = _Waiting(conversation=conversation, request=request, cache=cache, new_payer=new_payer, user=user)
+        key = conversation.id
+        waiting = _Waiting(
+            conversation=conversation,
+            request=request,
+            usage=conversation.last.usage,
+            cache=cache,
+            new_payer=new_payer,
+            user=user,
+        )
         if waiting.size_bytes <= MAX_KEPT_BODY_BYTES:
             with self._lock:
                 self._waiting[key] = waiting
@@ -146,6 +153,9 @@ class Caching:
             return False
         if await self._levels(waiting.user).forbid_keep_alive() or not (payer := waiting.new_payer()):
             return False
+        usage = waiting.usage
+        size = PromptSize(usage.input_tokens, 0, least=request.size.least) if usage else request.size
+        request = replace(request, delivery=None, size=size, needs_limit=True, on_response=lambda *_: None)
         while (limit := wire.refresh_output_tokens) is not None:
             refresh = replace(request, max_output_tokens=limit, min_output_tokens=limit)
             try:

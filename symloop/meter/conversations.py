@@ -10,7 +10,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from symloop.cache import Planner, WaitKind
@@ -63,26 +63,25 @@ class Conversations:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._by_key: dict[Hashable, dict[Conversation, Prompt]] = {}
+        self._by_key: dict[Hashable, OrderedDict[Conversation, Prompt]] = {}
         self._remembered: OrderedDict[Conversation, tuple[set[Hashable], int]] = OrderedDict()
         """Each one's keys and bytes, oldest first."""
         self._bytes = 0
 
-    def claim(self, owner: Hashable, prompt: Prompt, *, is_ping: bool = False) -> Conversation:
+    def claim(self, prompt: Prompt, *, is_ping: bool = False) -> Conversation:
         """The conversation that the prompt goes on with, or a new one. It is busy until `release`."""
-        prefixes = _prefix_keys(owner, prompt)
         # Two requests with the same messages are two conversations, unless the second only keeps the cache alive.
-        earlier_requests = reversed(prefixes[1:] if is_ping else prefixes[1:-1])
+        most = len(prompt.message_digests) - (not is_ping)
         with self._lock:
-            for key in filter(self._by_key.__contains__, earlier_requests):
-                alike = sorted(self._found(key), key=lambda found: found[1].head_digests != prompt.head_digests)
-                if idle := next((each for each, _ in alike if not each.is_busy), None):
-                    return self._take(idle)
+            for messages in range(most, max(0, most - _NEWEST_ITEMS), -1):
+                idle = [found for found in self._found(prompt.key(messages)) if not found[0].is_busy]
+                if idle:
+                    return self._take(min(idle, key=lambda found: found[1].head_digests != prompt.head_digests)[0])
             # It may be a retry, or an edited history that still has the last reply or the last messages.
-            for other_key in chain([("unanswered", prefixes[-1])], _keys_after_edit(owner, prompt)):
-                if idle := next((each for each, _ in self._found(other_key) if not each.is_busy), None):
-                    return self._take(idle)
-            return self._branch_off(prompt, prefixes) or Conversation(owner)
+            for key in chain([_unanswered_key(prompt)], _keys_after_edit(prompt)):
+                if same := next((each for each, _ in self._found(key) if not each.is_busy), None):
+                    return self._take(same)
+            return self._branch_off(prompt) or Conversation(prompt.owner)
 
     def claim_by_reply(self, owner: Hashable, reply_id: str) -> Conversation:
         """The conversation whose last reply has this id, or a new one."""
@@ -94,17 +93,17 @@ class Conversations:
     def remember(self, conversation: Conversation, answered: Answered) -> None:
         """Make this the conversation's last request."""
         owner, prompt = conversation.owner, answered.prompt
-        prefixes, digests = _prefix_keys(owner, prompt), prompt.message_digests
-        keys: set[Hashable] = {prefixes[-1], *[(owner, reply_id) for reply_id in answered.reply_ids]}
+        digests = prompt.message_digests
+        keys: set[Hashable] = {prompt.key(len(digests)), *[(owner, reply_id) for reply_id in answered.reply_ids]}
         if len(digests) > 2:
-            keys |= {("opening", prefixes[2]), (owner, *digests[-2:])}
+            keys |= {("opening", prompt.key(2)), (owner, *digests[-2:])}
         conversation.last = answered
         self._index(conversation, prompt, keys)
 
     def release(self, conversation: Conversation, prompt: Prompt) -> None:
         """Its request has ended. If that was a first one and failed, a retry is the same conversation."""
         if conversation.last is None:
-            self._index(conversation, prompt, {("unanswered", _prefix_keys(conversation.owner, prompt)[-1])})
+            self._index(conversation, prompt, {_unanswered_key(prompt)})
         conversation.is_busy = False
 
     def _index(self, conversation: Conversation, prompt: Prompt, keys: set[Hashable]) -> None:
@@ -114,13 +113,13 @@ class Conversations:
             self._remembered[conversation] = keys, size
             self._bytes += size
             for key in keys:
-                self._by_key.setdefault(key, {})[conversation] = prompt
+                self._by_key.setdefault(key, OrderedDict())[conversation] = prompt
             while self._bytes > MAX_REMEMBERED_BYTES:
                 self._forget(next(iter(self._remembered)))
 
-    def _branch_off(self, prompt: Prompt, prefixes: list[int]) -> Conversation | None:
+    def _branch_off(self, prompt: Prompt) -> Conversation | None:
         """The conversation that was rewound or forked, if one has the same first exchange."""
-        relatives = self._found(("opening", prefixes[2])) if len(prefixes) > 2 else []
+        relatives = self._found(("opening", prompt.key(2)))
         if not relatives:
             return None
         closest, its_prompt = max(relatives, key=lambda found: prompt.shared_messages(found[1]))
@@ -131,14 +130,13 @@ class Conversations:
         return self._take(closest) if only_the_end_differs and not closest.is_busy else closest.fork()
 
     def _found(self, key: Hashable) -> list[tuple[Conversation, Prompt]]:
-        return list(islice(reversed(self._by_key.get(key, {}).items()), _CANDIDATES))
+        return list(islice(reversed(self._by_key[key].items()), _CANDIDATES)) if key in self._by_key else []
 
     def _take(self, conversation: Conversation) -> Conversation:
         conversation.is_busy = True
         # Behind the idle ones, since only the newest under a key are looked at.
         for key in self._remembered[conversation][0]:
-            if len(alike := self._by_key[key]) > _CANDIDATES:
-                self._by_key[key] = {conversation: alike.pop(conversation), **alike}
+            self._by_key[key].move_to_end(conversation, last=False)
         return conversation
 
     def _forget(self, conversation: Conversation) -> None:
@@ -150,12 +148,12 @@ class Conversations:
                 del self._by_key[key]
 
 
-def _prefix_keys(owner: Hashable, prompt: Prompt) -> list[int]:
-    """Item `n` stands for the first `n` messages. The head is left out, so that a change to it is seen as one."""
-    return list(accumulate(prompt.message_digests, lambda before, digest: hash((before, digest)), initial=hash(owner)))
+def _unanswered_key(prompt: Prompt) -> Hashable:
+    return "unanswered", prompt.key(len(prompt.message_digests))
 
 
-def _keys_after_edit(owner: Hashable, prompt: Prompt) -> Iterator[Hashable]:
+def _keys_after_edit(prompt: Prompt) -> Iterator[Hashable]:
+    owner = prompt.owner
     for item in reversed(prompt.items[-_NEWEST_ITEMS:]):
         yield from [(owner, call_id) for call_id in item.call_ids]
     digests = prompt.message_digests[-_NEWEST_ITEMS:]

@@ -15,7 +15,7 @@ from symloop.meter.body import Body
 from symloop.meter.caching import Caching
 from symloop.meter.conversations import Conversations
 from symloop.meter.held import HeldIds
-from symloop.meter.items import ItemReader
+from symloop.meter.item_reader import ItemReader
 from symloop.meter.refusals import Refusal, unbounded
 from symloop.meter.targets import Target, Targets
 from symloop.metering import load_corrections

@@ -72,7 +72,7 @@ class Exchange:
         log("info", "request_refused", meter=self.engine.billing.name, code=refusal.code)
         if not self.delivery.has_begun:
             response = refusal.response()
-            for part in (Head(response.status_code, response.headers, {}, is_ours=True), response.content, None):
+            for part in (Head(response.status_code, response.headers.raw, {}, is_ours=True), response.content, None):
                 self.delivery.send(part)
 
     async def _call(self) -> None:
@@ -190,7 +190,7 @@ class Exchange:
             reply_ids=[each[:200] for each in (self._reply_id, *[call.id for call in reply.message.calls[:1]]) if each],
         )
         if self.engine.billing.store:
-            self._documents |= trace_step(conversation, answered, receipt, payer.labels.user)
+            self._documents |= trace_step(conversation, answered, receipt, payer.labels)
         conversation.steps += 1
         self.engine.conversations.remember(conversation, answered)
         return reply

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Hashable, Mapping, Sequence
 from hashlib import sha256
 from itertools import accumulate, takewhile
 from operator import eq
@@ -19,7 +18,8 @@ class Prompt:
 
     outline: Outline
 
-    def __init__(self, fields: Sequence[Item], listed: Sequence[Item]) -> None:
+    def __init__(self, owner: Hashable, fields: Sequence[Item], listed: Sequence[Item]) -> None:
+        self.owner = owner
         self.items = [*fields, *listed]
         self.field_count = len(fields)
         """How many of the items are fields. The others are in the request's list of messages."""
@@ -27,11 +27,12 @@ class Prompt:
         """How many of the items are tools and instructions."""
         digests = [item.digest for item in self.items]
         self.head_digests, self.message_digests = digests[: self.head_count], digests[self.head_count :]
-
-    @cached_property
-    def starts(self) -> list[int]:
+        self.starts = list(accumulate([len(item.blocks) for item in self.items], initial=0))
         """The index of each item's first block, and last the number of blocks."""
-        return list(accumulate([len(item.blocks) for item in self.items], initial=0))
+
+    def key(self, messages: int) -> int:
+        """Stands for the owner and this many messages. The head is left out, so that a change to it is seen as one."""
+        return hash((self.owner, *self.message_digests[:messages]))
 
     def shared_messages(self, other: Prompt) -> int:
         """How many leading messages the two have in common, whatever their tools and instructions."""

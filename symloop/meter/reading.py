@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
@@ -69,8 +69,8 @@ async def read_request(
         conversation = engine.conversations.claim_by_reply(owner, history)
         prompt, is_ping = _with_held_history(body, fields, listed, conversation, held.get(history)), False
     else:
-        prompt = Prompt(fields, listed)
-        conversation, is_ping = _recognise(engine, owner, body, prompt)
+        prompt = Prompt(owner, fields, listed)
+        conversation, is_ping = _recognise(engine, body, prompt)
     earlier = conversation.last.prompt if conversation.last else None
     prompt.make_outline(target.model, target.wire.settings, earlier)
     return Reading(target, sent, prompt, conversation, held, hosted_tools, is_ping)
@@ -114,12 +114,12 @@ def _hosted_tools(body: Body, sent: list[Item], history: Held | None) -> tuple[s
     return tuple(dict.fromkeys([*names, *(history.hosted_tools if history else ())]))
 
 
-def _recognise(engine: Engine, owner: Hashable, body: Body, prompt: Prompt) -> tuple[Conversation, bool]:
+def _recognise(engine: Engine, body: Body, prompt: Prompt) -> tuple[Conversation, bool]:
     """The request's conversation, and whether the request is a ping: the last one again, for no output."""
     most_for_a_ping = 1 if body.api is MESSAGES else LEAST_OUTPUT_TOKENS
     asks_for_little = body.output_limit is not None and body.output_limit <= most_for_a_ping
     may_be_ping = asks_for_little or bool(body.option("prompt_cache_options").get("prewarm"))
-    conversation = engine.conversations.claim(owner, prompt, is_ping=may_be_ping)
+    conversation = engine.conversations.claim(prompt, is_ping=may_be_ping)
     last = conversation.last
     is_ping = bool(
         may_be_ping
@@ -143,5 +143,5 @@ def _with_held_history(
         if body.api is MESSAGES:  # A thread keeps its tools and instructions too.
             fields = last.prompt.items[: last.prompt.field_count]
     digest = sha256(str(history_id(body)).encode()).digest()[:16]
-    block = ItemBlock(kind="text", digest=digest, guess_tokens=tokens, slot=None, marker_ttls=(), label="")
-    return Prompt(fields, [*earlier, Item(digest, (block,), tokens, is_from_model=True), *listed])
+    block = ItemBlock(kind="text", digest=digest, guess_tokens=tokens)
+    return Prompt(conversation.owner, fields, [*earlier, Item(digest, (block,), tokens, is_from_model=True), *listed])

@@ -7,7 +7,6 @@ import json
 import re
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import httpx2
@@ -25,23 +24,22 @@ class Head(NamedTuple):
     """The start of a response."""
 
     status: int
-    headers: httpx2.Headers
+    headers: list[tuple[bytes, bytes]]
     extensions: dict[str, Any]
+    is_stream: bool = False
+    """Whether the body is server-sent events."""
     is_ours: bool = False
     """Whether the meter has answered in the provider's place."""
-
-    @property
-    def is_stream(self) -> bool:
-        """Whether the body is server-sent events."""
-        return self.status < 300 and "text/event-stream" in self.headers.get("content-type", "")
 
     @classmethod
     def of(cls, response: httpx2.Response) -> Head:
         """The head for the response's body once that is no longer compressed."""
-        headers = httpx2.Headers(response.headers.raw)
-        if headers.pop("content-encoding", None):
-            headers.pop("content-length", None)
-        return cls(response.status_code, headers, response.extensions)
+        status, headers = response.status_code, response.headers.raw
+        named = {name.lower(): value for name, value in headers}
+        is_stream = status < 300 and b"text/event-stream" in named.get(b"content-type", b"")
+        if b"content-encoding" in named or is_stream:
+            headers = [each for each in headers if each[0].lower() not in (b"content-encoding", b"content-length")]
+        return cls(status, headers, response.extensions, is_stream=is_stream)
 
 
 Part = Head | bytes | Exception | None
@@ -89,6 +87,7 @@ class Relay:
         self._delivery = delivery or Delivery(lambda _: None)
         self._hides_usage = hides_usage
         self._loop, self._finished = asyncio.get_running_loop(), asyncio.Event()
+        self._loop_thread = threading.get_ident()
         self._head: Head | None = None
         self._is_stream = self._is_finished = False
         self._unread = bytearray()
@@ -103,7 +102,7 @@ class Relay:
             give_up()
             raise
         if self._head and self._head.status >= 300:
-            raise error_from_response(self._head.status, self._head.headers, bytes(self._unread))
+            raise error_from_response(self._head.status, httpx2.Headers(self._head.headers), bytes(self._unread))
         try:
             if self._failure:
                 raise self._failure
@@ -122,8 +121,6 @@ class Relay:
         self._is_stream = head.is_stream
         if not self._is_stream:
             self._delivery.pause()
-        elif self._hides_usage:
-            head.headers.pop("content-length", None)
         self._delivery.send(head)
 
     def chunk(self, data: bytes) -> None:
@@ -182,7 +179,9 @@ class Relay:
         if not self._is_finished:
             self._is_finished = True
             self._delivery.pause()
-            with suppress(RuntimeError):  # The loop has closed.
+            if threading.get_ident() == self._loop_thread:
+                self._finished.set()
+            else:
                 self._loop.call_soon_threadsafe(self._finished.set)
 
 

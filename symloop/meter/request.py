@@ -135,7 +135,12 @@ class _OutgoingBody:
         is_original = self._request.delivery and url is original.url
         left_out = (b"content-length", b"transfer-encoding", *(() if is_original else (b"idempotency-key",)))
         headers = [(name, value) for name, value in original.headers.raw if name.lower() not in left_out]
-        return httpx2.Request("POST", url, headers=headers, content=content, extensions=original.extensions)
+        headers.append((b"Content-Length", b"%d" % len(content)))
+        request = httpx2.Request(
+            "POST", url, headers=headers, stream=httpx2.ByteStream(content), extensions=original.extensions
+        )
+        request.read()  # An application's hook may look at its content.
+        return request
 
 
 def _are_same(fields: dict[str, Any], body: Body) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from base64 import b64decode
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from symloop.budget.bound import DOCUMENT_TOKENS, block_sizes
@@ -19,6 +18,7 @@ _BUILT_IN_TOOLS_THAT_CLIENTS_RUN = (
     *("bash_", "text_editor_", "computer", "browser_", "memory_", "wait_"),
     *("local_shell", "apply_patch"),
 )
+_HOLDERS_OF_PARTS = frozenset(("content", "output", "source", "file", "tools", "tool", "definition", "add", "replace"))
 _IMAGES = ("image", "input_image", "image_url", "computer_screenshot")
 _DOCUMENTS = ("document", "input_file", "file", "input_video", "video_url")
 
@@ -32,7 +32,7 @@ class Size(NamedTuple):
 
 
 def size_of(parts: list[dict[str, Any]], encoded_bytes: int, rules: Rules) -> Size:
-    """The size of a block, with the images and documents among its `nested_parts`."""
+    """The size of a block, with the images and documents among these parts of it."""
     media: list[Media] = []
     unseen_files = unseen_tokens = 0
     has_document = False
@@ -54,16 +54,17 @@ def window_of(rules: Rules) -> int:
     return rules.context_window or DOCUMENT_TOKENS
 
 
-def nested_parts(value: object) -> Iterator[dict[str, Any]]:
+def nested_parts(value: object) -> list[dict[str, Any]]:
     """A content part and the parts inside it. A tool's arguments and schema are its own data, and are not entered."""
-    if isinstance(value, list):
-        for each in value:
-            yield from nested_parts(each)
-    elif isinstance(value, dict):
-        yield value
-        for name in ("content", "output", "source", "file", "tools", "tool", "definition", "add", "replace"):
-            if name in value and not isinstance(value[name], str):
-                yield from nested_parts(value[name])
+    parts, waiting = [], [value]
+    for each in waiting:
+        if isinstance(each, dict):
+            parts.append(each)
+            if not _HOLDERS_OF_PARTS.isdisjoint(each):
+                waiting += [inner for name, inner in each.items() if name in _HOLDERS_OF_PARTS]
+        elif isinstance(each, list):
+            waiting += each
+    return parts
 
 
 def is_built_in(tool: dict[str, Any]) -> bool:

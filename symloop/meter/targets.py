@@ -23,7 +23,7 @@ MAX_REMEMBERED = 256
 # A wire keeps its options, and an output schema can be large.
 MAX_REMEMBERED_OPTIONS_BYTES = 2**15
 
-_CREDENTIALS = ("authorization", "x-api-key", "api-key", "openai-project", "anthropic-workspace-id")
+_CREDENTIALS = (b"authorization", b"x-api-key", b"api-key", b"openai-project", b"anthropic-workspace-id")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,27 +58,39 @@ class Targets:
         """The request's target. Under a budget, raises `Refusal` or `ConfigError` if an option has no bound."""
         if has_budget:
             _check_is_bounded(body)
-        url, headers = request.url, request.headers
-        base_url = f"{url.scheme}://{url.netloc.decode()}{url.path.rstrip('/').removesuffix(body.api.path)}"
-        credentials = sha256(encode([headers.get(name) for name in _CREDENTIALS])).digest()
+        url = request.url
+        credentials = [value for name, value in request.headers.raw if name.lower() in _CREDENTIALS]
         settings = {name: body.options[name] for name in body.api.setting_fields if name in body.options}
         if body.api is not MESSAGES:
             settings.setdefault("service_tier", "auto")  # The project's own setting applies, and may be the dearest.
         encoded = encode(settings)
-        where = body.api, base_url, body.model_id
-        key = where, credentials, sha256(encoded).digest(), has_budget
+        key = (
+            url.scheme,
+            url.netloc,
+            url.path,
+            body.model_id,
+            has_budget,
+            sha256(encode([credentials, encoded])).digest(),
+        )
         with self._lock:
-            provider = self._providers.get(where)
-            if provider is None or provider.model is not provider.find_model(body.model_id, None):  # Or re-registered.
-                kind = OpenRouter if body.api is CHAT and url.host == "openrouter.ai" else body.api.provider
-                provider = self._providers[where] = kind(body.model_id, base_url=base_url)
             target = self._targets.get(key)
-            if target is None or target.provider is not provider:
-                account = self._accounts.setdefault((url.netloc, credentials), Account())
+            # `register_model` may have been called since.
+            if target is None or target.provider.model is not target.provider.find_model(body.model_id, None):
+                base_url = f"{url.scheme}://{url.netloc.decode()}{url.path.rstrip('/').removesuffix(body.api.path)}"
+                provider = self._provider(body, base_url, is_openrouter=url.host == "openrouter.ai")
+                account = self._accounts.setdefault((url.netloc, sha256(encode(credentials)).digest()), Account())
                 target = Target(provider, account, _wire(provider, body, settings, has_budget=has_budget))
                 if len(encoded) <= MAX_REMEMBERED_OPTIONS_BYTES:
                     self._targets[key] = target
             return target
+
+    def _provider(self, body: Body, base_url: str, *, is_openrouter: bool) -> SdkProvider:
+        key = body.api, base_url, body.model_id
+        provider = self._providers.get(key)
+        if provider is None or provider.model is not provider.find_model(body.model_id, None):
+            kind = OpenRouter if is_openrouter and body.api is CHAT else body.api.provider
+            provider = self._providers[key] = kind(body.model_id, base_url=base_url)
+        return provider
 
 
 def _wire(provider: SdkProvider, body: Body, settings: dict[str, Any], *, has_budget: bool) -> Wire:

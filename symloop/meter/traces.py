@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from symloop.meter.conversations import Answered, Conversation
-from symloop.metering import Receipt
+from symloop.metering import Labels, Receipt
 from symloop.store import Store
 
 TRACE_KEY = "trace"
@@ -14,7 +14,7 @@ _PAGE = 1000
 
 
 def trace_step(
-    conversation: Conversation, answered: Answered, receipt: Receipt, user: str | None
+    conversation: Conversation, answered: Answered, receipt: Receipt, labels: Labels
 ) -> dict[tuple[str, ...], Any]:
     """The document for a request, by its key. Call it while the conversation's last request is still the one before."""
     outline = answered.prompt.outline
@@ -25,6 +25,7 @@ def trace_step(
     usage = receipt.settlement.usage
     step = {
         "version": 1,
+        "meter": labels.agent,
         "model": outline.model.name,
         "prefix_id": outline.head_digest,
         "tools_tokens": sum([block.tokens for block in head if block.kind == "tool"]),
@@ -37,7 +38,7 @@ def trace_step(
         "prompt_tokens": answered.usage and answered.usage.input_tokens,
         "usage": usage and usage.counts(),
     }
-    return {("user", user or "", TRACE_KEY, conversation.id, f"{conversation.steps:08d}"): step}
+    return {("user", labels.user or "", TRACE_KEY, conversation.id, f"{conversation.steps:08d}"): step}
 
 
 async def recorded_conversations(store: Store, user: str | None) -> AsyncIterator[tuple[str, list[dict[str, Any]]]]:

@@ -34,6 +34,7 @@ def _to_trace(conversation_id: str, recorded: Sequence[Step]) -> dict[str, Any]:
     return {
         "id": conversation_id,
         "source": "meter",
+        "agent": first["meter"],
         "started_at": first["started_at"],
         "prefix_id": first["prefix_id"],
         "tools_tokens": tools_tokens,

@@ -209,10 +209,18 @@ async def test_a_history_at_the_provider_is_bounded_from_its_recorded_usage_even
     with pytest.raises(openai.APIStatusError, match="402"):
         while True:
             client = meter_on(sim, budget=Budget(usd="0.20"), store=url).wrap(sim.openai())
-            request = {"model": GPT, "input": LONG_INSTRUCTIONS, "max_output_tokens": 1000}
+            request = {"model": GPT, "input": LONG_INSTRUCTIONS, "max_output_tokens": 1000, "service_tier": "default"}
             previous = (await client.responses.create(**request, previous_response_id=previous)).id
-    assert len(sim.requests) > 5 and Decimal("0.10") < sim.bill <= Decimal("0.20")
+    assert len(sim.requests) > 5 and Decimal("0.13") < sim.bill <= Decimal("0.20")
     await open_store(url).close()
+
+
+def test_a_request_that_leaves_its_service_tier_to_the_project_is_held_at_the_dearest():
+    provider = Recorder()
+    for tier in ({}, {"service_tier": "default"}):
+        Meter(budget=Budget(usd=1)).wrap(provider.openai()).responses.create(model=GPT, input="Hi.", **tier)
+    left_open, named = (body["max_output_tokens"] for body in provider.bodies)
+    assert 2 * left_open < named and "service_tier" not in provider.bodies[0]
 
 
 def test_an_unknown_history_needs_room_for_the_whole_context_window():

@@ -97,9 +97,8 @@ class Gateway:
         router = APIRouter()
 
         async def forward(request: Request, user: AsUser, content: UserBody) -> Response:
-            tags = {"tenant": user.tenant} if user.tenant else {}
             scope = CallScope(
-                user=user.id, tags=tags, budgets=budgets, cache_namespace=user.tenant, shares_account=True
+                user=user.id, tags=user.tags, budgets=budgets, cache_namespace=user.tenant, shares_account=True
             )
             return await self._forward(request, content, scope)
 

@@ -47,7 +47,7 @@ class RelayedResponse(Response):
 
     async def _relay(self, send: Send) -> None:
         head = _checked(await self._parts.get())
-        headers = [(name.lower(), value) for name, value in head.headers.raw]
+        headers = [(name.lower(), value) for name, value in head.headers]
         headers = [(name, value) for name, value in headers if not _WITHHELD_HEADERS.fullmatch(name)]
         data, part = await self._next_bytes(waits=False)
         if isinstance(part, Exception) and not head.is_stream:
