@@ -69,7 +69,7 @@ async def fill(store: Store, entries: int) -> None:
 async def timed(what: str, work: Awaitable[Any]) -> None:
     wall, cpu = time.perf_counter(), time.process_time()
     await work
-    print(f"{what:<44}{time.perf_counter() - wall:>8.3f} s{time.process_time() - cpu:>8.3f} s of CPU", flush=True)
+    print(f"{what:<48}{time.perf_counter() - wall:>8.3f} s{time.process_time() - cpu:>8.3f} s of CPU", flush=True)
 
 
 async def reports(url: str, entries: int) -> None:
@@ -108,9 +108,11 @@ async def main(entries: int, folder: Path) -> None:
     os.environ["SYMLOOP_KEY_DIR"] = str(folder)
     print(f"{entries:,} entries, {USERS:,} users, {TENANTS} tenants, {DAYS} days")
     await reports(f"sqlite:///{folder}/new.db", entries)
-    sessions, old = write_format_1(folder / "old.db", entries), open_store(f"sqlite:///{folder}/old.db")
-    await timed(f"migrating, with {sessions:,} sessions", old.ping())
-    await old.close()
+    for old_entries in (entries // 100, entries // 10):
+        path = folder / f"old{old_entries}.db"
+        sessions, old = write_format_1(path, old_entries), open_store(f"sqlite:///{path}")
+        await timed(f"migrating {old_entries:,} entries, {sessions:,} sessions", old.ping())
+        await old.close()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ it belongs to (`name=`, `agent=` or `object=`), and the day or month. A job's po
 from __future__ import annotations
 
 import hashlib
+import re
 import time
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -15,6 +16,7 @@ from urllib.parse import quote, unquote
 
 # PostgreSQL indexes keys of up to 2,700 bytes.
 _LONGEST_PART = 600
+_needs_no_escape = re.compile(r"[A-Za-z0-9_.@-]*").fullmatch
 _WINDOW_FORMATS = {"day": "%Y-%m-%d", "month": "%Y-%m"}
 
 
@@ -47,7 +49,7 @@ class PotParts(NamedTuple):
 
 def escape(text: str) -> str:
     """Any text as one part of a key. Different texts give different parts."""
-    part = text if text.isascii() and text.isalnum() else quote(text, safe="@", errors="surrogatepass")
+    part = text if _needs_no_escape(text) else quote(text, safe="@", errors="surrogatepass")
     if len(part) > _LONGEST_PART:
         return f"{part[:60]}#{hashlib.sha256(part.encode()).hexdigest()}"
     return part

@@ -97,9 +97,7 @@ def _rows(lines: Iterator[str], field: str | None) -> Iterator[tuple[int, Any]]:
                 names = _column_names(cells, line, field)
             line = before + reader.line_num + 1
     except csv.Error as error:
-        raise ConfigError(
-            f'the row on line {line} is not valid CSV ({error}). In a cell, write " as "".'
-        ) from None
+        raise ConfigError(f'the row on line {line} is not valid CSV ({error}). In a cell, write " as "".') from None
 
 
 def _column_names(cells: list[str], line: int, field: str | None) -> list[str]:

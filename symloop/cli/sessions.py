@@ -23,6 +23,7 @@ from symloop.conversation import Sessions
 from symloop.errors import ConfigError, SessionError
 from symloop.messages import Block, Media, Text, Thinking, ToolCall, ToolResult
 from symloop.session.history import transcript
+from symloop.store import SessionKey
 
 app = typer.Typer(name="sessions")
 
@@ -172,12 +173,15 @@ async def stored_traces(store: str | None, ids: Sequence[str], user: str | None)
     """The traces of these sessions; with no ids, of all that have made a request, the oldest first."""
     from symloop.replay.export import to_trace
 
-    kept = Sessions(await existing_store(store))
-    keys = [(user or "", each) for each in ids] or [
+    opened = await existing_store(store)
+    kept = Sessions(opened)
+    keys = [SessionKey(user or "", each) for each in ids] or [
         each.key for each in sorted(await kept.list(user=user, limit=_EVERY), key=lambda each: each.created_at)
     ]
-    for owner, session in keys:
-        if trace := to_trace(session, await kept.records(session, user=owner or None)):
+    for key in keys:
+        session = key.id
+        records, info = await kept.records(session, user=key.owner or None), await opened.session_info(key)
+        if trace := to_trace(session, records, agent=info.agent if info else ""):
             yield trace
         elif ids:
             raise SessionError(f"Session {session!r} has made no request, so it has no trace.")

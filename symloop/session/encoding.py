@@ -17,6 +17,7 @@ from symloop.usage import Usage
 
 RECORD_FORMAT = 2
 
+_UNREADABLE = "A record of this session is damaged, or comes from a newer symloop."
 _SHAPES = {kind: (name, [field.name for field in fields(kind)]) for name, kind in STORED_TYPES.items()}
 _USAGE_FIELDS = [field.name for field in fields(Usage)]
 # The other records of format 1 differ from today's only in having no "v".
@@ -47,11 +48,19 @@ def decode(data: bytes) -> Record:
     """Read a stored record. Raises `StoreError` if it cannot be read."""
     try:
         stored = json.loads(data)
+    except ValueError as error:
+        raise StoreError(_UNREADABLE) from error
+    return restore(stored)
+
+
+def restore(stored: Any) -> Record:
+    """`decode`, for a record whose JSON is parsed already."""
+    try:
         if stored.get("v", 1) > RECORD_FORMAT:
             raise StoreError("A record of this session comes from a newer symloop. Upgrade symloop.")
         record: Record = _restore(stored)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StoreError("A record of this session is damaged, or comes from a newer symloop.") from error
+        raise StoreError(_UNREADABLE) from error
     return record
 
 

@@ -341,7 +341,7 @@ class MemoryStore(Store):
         super().__init__(self._memory)
 
     async def close_session(self, lease: Lease, log: Append | None = None, *, drop_if_empty: bool = False) -> None:
-        if (used_bytes := self._memory.session_bytes) > self._max_session_bytes:
+        if self._memory.session_bytes > self._max_session_bytes:
             # While this session is still leased, so that it is spared. Freeing a tenth more keeps this rare.
-            self._catalog.evict(excess_bytes=used_bytes - self._max_session_bytes * 9 // 10)
+            self._catalog.evict(is_enough=lambda: self._memory.session_bytes <= self._max_session_bytes * 0.9)
         await super().close_session(lease, log, drop_if_empty=drop_if_empty)

@@ -1,6 +1,5 @@
 """Finding, measuring and deleting sessions."""
 
-import asyncio
 import sqlite3
 from contextlib import closing
 
@@ -83,12 +82,11 @@ async def test_deleted_text_leaves_the_log_file_too_even_if_a_reader_delays_that
     with closing(sqlite3.connect(store.where, isolation_level=None)) as reader:
         reader.executescript("BEGIN; SELECT count(*) FROM symloop_rows")
         await store.delete_user("ann")
-        await asyncio.sleep(0)
     await until(is_gone)
 
 
 async def test_the_memory_store_drops_its_oldest_sessions_past_its_size_and_says_so(caplog):
-    store = MemoryStore(max_session_bytes=10_000)
+    store = MemoryStore(max_session_bytes=20_000)
     in_use = await open_chat(store)
     await store.append(Append(in_use, 0, [b"x" * 1000]))
     for number in range(50):

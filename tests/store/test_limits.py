@@ -12,12 +12,12 @@ async def limit_after_deploying(store, **amounts):
     return balance.limit_tokens
 
 
-async def test_code_lowers_a_limit_at_once_and_an_operators_change_stands_until_the_code_changes(store):
+async def test_code_lowers_a_limit_at_once_and_an_operators_change_stands_until_the_code_lowers_it(store):
     assert [await limit_after_deploying(store, tokens=tokens) for tokens in (200, 50)] == [200, 50]
     await store.set_limit("team", tokens=500)
     assert await limit_after_deploying(store, tokens=50) == 500
     assert await limit_after_deploying(store, tokens=50, usd=1) == 500
-    assert [await limit_after_deploying(store, tokens=tokens) for tokens in (900, 300)] == [500, 300]
+    assert [await limit_after_deploying(store, tokens=tokens) for tokens in (80, 900, 300)] == [500, 500, 300]
     reasons = [entry.fields["reason"] async for entry in store.export() if entry.fields["kind"] == "limit"]
     assert reasons == ["created", "lowered_in_code", "set", "lowered_in_code", "lowered_in_code"]
     assert (await store.verify()).ok

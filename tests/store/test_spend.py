@@ -10,6 +10,7 @@ from symloop.budget import Budget, Settlement
 from symloop.budget.balance import NO_TOTALS, effect
 from symloop.errors import ConfigError
 from symloop.money import NOTHING, Amount
+from symloop.store import MemoryStore
 from symloop.usage import Usage
 from tests.store.helpers import ask, cost, kinds, settled
 
@@ -113,3 +114,12 @@ async def test_an_invoice_is_shared_among_the_uncertain_charges_of_its_model(sto
     report = [(line.value, line.spent_pico, line.uncertain_pico) for line in await store.spend()]
     assert report == [("acme:big", 50 * 10**6 + 1, 0), ("acme:small", 0, 5 * 10**6)]
     assert (await store.verify()).ok
+
+
+async def test_the_memory_store_still_adds_up_when_it_has_dropped_old_lines(monkeypatch):
+    monkeypatch.setattr("symloop.store.backends.memory_tables.SPEND_LINES_KEPT", 10)
+    store = MemoryStore()
+    for number in range(30):
+        await call(store, settled(1), user=None, session=str(number))
+    lines = await store.spend("session")
+    assert (len(lines), lines[0].value, sum(line.calls for line in lines)) == (11, None, 30)

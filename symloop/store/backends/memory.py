@@ -35,8 +35,8 @@ class MemoryBackend(Backend):
 
     @property
     def session_bytes(self) -> int:
-        """The size of all sessions' records."""
-        return self._tables.record_bytes
+        """The memory that all sessions take."""
+        return self._tables.session_bytes
 
     async def run(
         self, work: Work[T], *, locks: Sequence[str] = (), reads: Sequence[str] = (), repeatable: bool = True

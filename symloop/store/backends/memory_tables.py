@@ -13,14 +13,16 @@ from typing import Any
 from symloop.budget import Balance
 from symloop.budget.pot_keys import window_of
 from symloop.store.backends.backend import Figures, SpendKey, Transaction
-from symloop.store.rows import UNCERTAIN, HoldInfo, Row
+from symloop.store.rows import UNCERTAIN, HoldInfo, Row, SessionRow
 from symloop.store.signing.chain import Chain, LedgerEntry, public_key
 from symloop.store.signing.keys import new_key
 
 ENTRIES_KEPT = 2000
 UNCERTAIN_HOLDS_KEPT = 1000
-SPEND_LINES_KEPT = 10_000
+SPEND_LINES_KEPT = 4000
 PAST_DAYS_KEPT = 7
+# What Python needs for a session and for a record, beside the records' own bytes.
+_SESSION_OVERHEAD_BYTES, _RECORD_OVERHEAD_BYTES = 1000, 50
 
 
 class LatestEntries:
@@ -77,12 +79,18 @@ class MemoryTables(Transaction):
 
     def __init__(self) -> None:
         self.ledger = LatestEntries()
-        self.record_bytes = 0
+        self._record_bytes = 0
         self._rows: defaultdict[type, dict[str, Any]] = defaultdict(dict)
         self._records: dict[str, list[bytes]] = {}
         self._uncertain_keys: deque[str] = deque()
         self._spend: OrderedDict[SpendKey, Figures] = OrderedDict()
+        self._spend_by_model: dict[SpendKey, Figures] = {}  # Never dropped, so that every report adds up.
         self._days: set[str] = set()
+
+    @property
+    def session_bytes(self) -> int:
+        """The memory that all sessions take."""
+        return self._record_bytes + len(self._rows[SessionRow]) * _SESSION_OVERHEAD_BYTES
 
     def copy_for_audit(self) -> MemoryTables:
         """The rows and entries as they are now."""
@@ -143,24 +151,25 @@ class MemoryTables(Transaction):
 
     def add_records(self, uid: str, at: int, records: Sequence[bytes]) -> None:
         self._records.setdefault(uid, []).extend(records)
-        self.record_bytes += sum(map(len, records))
+        self._record_bytes += _size_of(records)
 
     def records(self, uid: str, start: int) -> list[bytes]:
         return self._records.get(uid, [])[start:]
 
     def drop_records(self, uid: str) -> None:
-        self.record_bytes -= sum(map(len, self._records.pop(uid, ())))
+        self._record_bytes -= _size_of(self._records.pop(uid, ()))
 
     def add_spend(self, changes: Mapping[SpendKey, Figures]) -> None:
         for key, change in changes.items():
-            earlier = self._spend.pop(key, None)
-            self._spend[key] = earlier.plus(change) if earlier else change
+            lines = self._spend_by_model if key.name == "model" and not key.user else self._spend
+            earlier = lines.pop(key, None)
+            lines[key] = earlier.plus(change) if earlier else change
         while len(self._spend) > SPEND_LINES_KEPT:
             self._spend.popitem(last=False)  # The line that has gone longest without a call.
 
     def sum_spend(self, name: str, *, user: str, days: tuple[str, str], group_by: str) -> dict[str, Figures]:
         sums: defaultdict[str, Figures] = defaultdict(Figures)
-        for key, figures in self._spend.items():
+        for key, figures in (*self._spend_by_model.items(), *self._spend.items()):
             if key.name == name and key.user == user and days[0] <= key.day <= days[1]:
                 group = getattr(key, group_by)
                 sums[group] = sums[group].plus(figures)
@@ -183,3 +192,7 @@ class MemoryTables(Transaction):
             self._days.remove(oldest := min(self._days - {window}))
             for key, _ in self.scan("", Balance, window=oldest):
                 self.delete(key, Balance)
+
+
+def _size_of(records: Sequence[bytes]) -> int:
+    return sum(map(len, records)) + len(records) * _RECORD_OVERHEAD_BYTES

@@ -1,7 +1,7 @@
 """Named limits, which both the code and an operator can set.
 
-The store remembers the amounts that the code last declared. While those stay the same, an operator's change stands.
-When they change, the limit becomes the lower of the stored amount and the code's, so code can never raise it.
+The store remembers the amounts that the code last declared. An amount that is lower than the one before lowers the
+limit at once. Any other leaves the limit alone, so an operator's change stands and code can never raise it.
 """
 
 from __future__ import annotations
@@ -154,13 +154,16 @@ def check_still_declared(tx: Transaction, budget: Budget) -> None:
 
 
 def _lowered(limit: Limit, *, in_code: DeclaredRow, earlier: DeclaredRow | None) -> Limit:
-    """The limit after each amount that has changed in code has had its chance to lower it."""
-    changes = {
-        unit: tighter_limit(getattr(limit, unit), amount)
-        for unit, amount in in_code._asdict().items()
-        if earlier is None or amount != getattr(earlier, unit)
-    }
-    return limit._replace(**changes)  # type: ignore[arg-type]
+    """The limit, brought down to each amount that the code has lowered or has added."""
+
+    def after(stored: int | None, now: int | None, before: int | None) -> int | None:
+        return stored if tighter_limit(now, before) == before else tighter_limit(stored, now)
+
+    earlier = earlier or DeclaredRow(None, None)
+    return limit._replace(
+        limit_pico=after(limit.limit_pico, in_code.limit_pico, earlier.limit_pico),
+        limit_tokens=after(limit.limit_tokens, in_code.limit_tokens, earlier.limit_tokens),
+    )
 
 
 def _unknown_name(name: str) -> ConfigError:

@@ -20,7 +20,8 @@ from symloop.store.backends.backend import Backend, Transaction
 from symloop.store.ledger.postings import hold_locks
 from symloop.store.rows import OPEN, POT, RECEIPT, RECEIPTED, HoldInfo, ReceiptRow, path_key, to_json
 
-_READS_IN_ADVANCE = 10_000
+# Each hold can have pots of its own, and PostgreSQL has room for only some thousands of locks.
+_MOVED_PER_COMMIT = 200
 
 
 class BatchReceipt(NamedTuple):
@@ -42,21 +43,16 @@ class Receipts:
         if not 0 <= expires_in_s < math.inf:
             raise ConfigError(f"expires_in_s={expires_in_s!r} is not a time. Give a number of seconds, zero or more.")
         row_key, text = path_key(RECEIPT, key), to_json(value)
-        open_keys = {hold.id: OPEN + escape(hold.id) for hold in holds}
 
         def work(tx: Transaction) -> None:
-            for hold_id, open_key in open_keys.items():
-                if info := tx.get(open_key, HoldInfo):
-                    tx.delete(open_key, HoldInfo)
-                    tx.put(RECEIPTED + escape(hold_id), info)
             earlier = tx.get(row_key, ReceiptRow)
-            hold_ids = list(dict.fromkeys([*(earlier.hold_ids if earlier else ()), *open_keys]))
+            hold_ids = list(dict.fromkeys([*(earlier.hold_ids if earlier else ()), *(hold.id for hold in holds)]))
             expires_at = tx.now + expires_in_s
             tx.put(row_key, ReceiptRow(key=key, json=text, hold_ids=hold_ids, expires_at=expires_at, writer=tx.writer))
 
-        # The holds need no lock: only their own process changes them for as long as it is alive.
-        reads = [row_key, *open_keys.values()][:_READS_IN_ADVANCE]
-        await self._backend.save(work, locks=[row_key], reads=reads)
+        # The receipt comes first, so that no hold is ever kept open with nothing to expire it.
+        await self._backend.save(work, locks=[row_key], reads=[row_key])
+        await self._move(holds, source=OPEN, target=RECEIPTED)
 
     async def adopt(self, prefix: tuple[str, ...]) -> list[BatchReceipt]:
         keys = await self._backend.run(lambda tx: [key for key, _ in tx.scan(path_key(RECEIPT, prefix), ReceiptRow)])
@@ -65,19 +61,25 @@ class Receipts:
 
     async def drop(self, key: tuple[str, ...]) -> None:
         row_key = path_key(RECEIPT, key)
+        holds = await self._backend.run(lambda tx: _open_holds(tx, tx.get(row_key, ReceiptRow)), reads=[row_key])
+        await self._move(holds, source=RECEIPTED, target=OPEN)
+        await self._backend.save(lambda tx: tx.delete(row_key, ReceiptRow), locks=[row_key])
 
-        def work(tx: Transaction) -> None:
-            if row := tx.get(row_key, ReceiptRow):
-                for info in _open_holds(tx, row):
-                    tx.delete(RECEIPTED + escape(info.id), HoldInfo)
-                    tx.put(OPEN + escape(info.id), info._replace(writer=tx.writer, is_queued=False))
-                tx.delete(row_key, ReceiptRow)
+    async def _move(self, holds: Sequence[Hold], *, source: str, target: str) -> None:
+        def work(tx: Transaction, key_parts: list[str]) -> None:
+            for part in key_parts:
+                if info := tx.get(source + part, HoldInfo):
+                    tx.delete(source + part, HoldInfo)
+                    tx.put(target + part, info._replace(writer=tx.writer, is_queued=False))
 
-        def locks(tx: Transaction) -> set[str]:
-            row = tx.get(row_key, ReceiptRow)
-            return {lock for info in (_open_holds(tx, row) if row else ()) for lock in hold_locks(info.id, info.pots)}
-
-        await self._backend.save(work, locks=[row_key, *await self._backend.run(locks)], reads=[row_key])
+        for start in range(0, len(holds), _MOVED_PER_COMMIT):
+            page = holds[start : start + _MOVED_PER_COMMIT]
+            key_parts = [escape(hold.id) for hold in page]
+            await self._backend.save(
+                partial(work, key_parts=key_parts),
+                locks=[lock for hold in page for lock in hold_locks(hold.id, [pot.key for pot in hold.pots])],
+                reads=[source + part for part in key_parts],
+            )
 
 
 def _adopt(tx: Transaction, *, row_key: str) -> BatchReceipt | None:
@@ -85,12 +87,13 @@ def _adopt(tx: Transaction, *, row_key: str) -> BatchReceipt | None:
     if row is None or (row.writer != tx.writer and tx.is_alive(row.writer)):
         return None
     tx.put(row_key, row._replace(writer=tx.writer))
-    holds = tuple(_as_hold(tx, info) for info in _open_holds(tx, row))
+    holds = _open_holds(tx, row)
     return BatchReceipt(key=tuple(row.key), value=json.loads(row.json), holds=holds, expires_at=row.expires_at)
 
 
-def _open_holds(tx: Transaction, row: ReceiptRow) -> list[HoldInfo]:
-    return [info for hold_id in row.hold_ids if (info := tx.get(RECEIPTED + escape(hold_id), HoldInfo))]
+def _open_holds(tx: Transaction, row: ReceiptRow | None) -> tuple[Hold, ...]:
+    found = (tx.get(RECEIPTED + escape(hold_id), HoldInfo) for hold_id in (row.hold_ids if row else ()))
+    return tuple(_as_hold(tx, info) for info in found if info)
 
 
 def _as_hold(tx: Transaction, info: HoldInfo) -> Hold:

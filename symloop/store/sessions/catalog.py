@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from operator import attrgetter
@@ -96,14 +97,13 @@ class SessionCatalog:
             await self._backend.erase_deleted()
         return deleted
 
-    def evict(self, *, excess_bytes: int) -> None:
-        """Delete the sessions that were written longest ago, and are not in use, until this much is freed."""
+    def evict(self, *, is_enough: Callable[[], bool]) -> None:
+        """Delete the sessions that were written longest ago, and are not in use, until that is enough."""
 
         def work(tx: Transaction) -> None:
-            freed_bytes = evicted = 0
+            evicted = 0
             for row in sorted((row for _, row in tx.scan(SESSION, SessionRow)), key=attrgetter("updated_at")):
-                if freed_bytes < excess_bytes and not is_leased(tx, row):
-                    freed_bytes += row.size_bytes
+                if not is_enough() and not is_leased(tx, row):
                     evicted += _delete(tx, SessionKey(row.owner, row.id), idle_since=None)
             if evicted:
                 advice = "Use a database to keep every session."
