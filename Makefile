@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := install --quiet --disable-pip-version-check
 
 # Without bytecode, each process that a test or a benchmark starts compiles symloop again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo demo-on-lowest-versions test lint docs bench
 
-demo: .venv/installed
-	$(BIN)/symloop demo
+demo: .venv/installed-for-demo
+	@$(BIN)/symloop demo
+
+demo-on-lowest-versions:
+	$(PYTHON) -m venv .venv-lowest
+	$(PYTHON) .ci/lowest_versions.py > .venv-lowest/requirements.txt
+	.venv-lowest/bin/pip $(INSTALL) --requirement .venv-lowest/requirements.txt .
+	.venv-lowest/bin/symloop demo
 
 test: .venv/installed
 	$(BIN)/pytest -n auto
@@ -18,15 +25,24 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/installed
+	$(BIN)/python docs/make_api.py
+
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.peers
 
 .venv-peers/installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet --requirement $<
+	.venv-peers/bin/pip $(INSTALL) --requirement $<
 	touch $@
+
+.venv/installed-for-demo: pyproject.toml
+	@echo "Installing symloop in .venv, which takes about a minute the first time."
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip $(INSTALL) --editable .
+	@touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
+	$(BIN)/pip $(INSTALL) --editable '.[dev]'
+	touch $@ .venv/installed-for-demo

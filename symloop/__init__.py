@@ -1,5 +1,7 @@
 """Tool-using LLM agents with the smallest bill and a budget that holds."""
 
+from typing import TYPE_CHECKING
+
 from symloop.agent import Agent
 from symloop.budget import Budget
 from symloop.budget.bound import Allowance
@@ -21,11 +23,15 @@ from symloop.messages import Media
 from symloop.metering import finish_abandoned_calls
 from symloop.models import Prices, register_model
 from symloop.preferences import Preferences
+from symloop.reporting.sse import server_sent_events
 from symloop.results import Outcome, Result
-from symloop.runtime import Run
+from symloop.runtime import Finish, Handoff, Run
 from symloop.session import Session
 from symloop.tools import Context, tool
 from symloop.usage import Usage
+
+if TYPE_CHECKING:
+    from symloop.meter import Meter
 
 __all__ = [
     "Agent",
@@ -35,7 +41,10 @@ __all__ = [
     "ConfigError",
     "Context",
     "ErrorCause",
+    "Finish",
+    "Handoff",
     "Media",
+    "Meter",
     "Outcome",
     "PlacementError",
     "Preferences",
@@ -55,5 +64,17 @@ __all__ = [
     "register_error",
     "register_model",
     "register_strategy",
+    "server_sent_events",
     "tool",
 ]
+
+
+if not TYPE_CHECKING:  # A type checker would take every misspelled name for one that this function gives.
+
+    def __getattr__(name: str) -> object:
+        """`Meter` needs the HTTP library, which is slow to import, so it is loaded on first use."""
+        if name != "Meter":
+            raise AttributeError(f"module 'symloop' has no attribute {name!r}")
+        from symloop.meter import Meter
+
+        return Meter

@@ -37,7 +37,8 @@ class LastRequest(NamedTuple):
         markers = plan.marked(outline)
         estimate = outline.blocks[-1].end if len(outline) else 0
         # A request that ran several model calls reports their sum, which is no measure of the prompt.
-        measured = usage if usage and usage.input_tokens and len(usage.parts) < 2 and not usage.web_searches else None
+        is_a_sum = usage and (len(usage.parts) > 1 or usage.web_searches or usage.provider_tool_calls)
+        measured = usage if usage and usage.input_tokens and not is_a_sum else None
         tokens = measured.input_tokens if measured else round(estimate * self.scale)
         scale = tokens / estimate if estimate else self.scale
         provider_manages = plan.policy.enabled and not outline.model.rules.slots

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 from symloop.budget import Budget
 from symloop.budget.bound import Allowance
-from symloop.cache import CachePolicy, Strategy
+from symloop.cache import CachePolicy, Strategy, TrimPolicy
 from symloop.clock import SYSTEM_CLOCK, Clock
 from symloop.errors import ConfigError
 from symloop.metering import UsageObserver
@@ -73,6 +73,8 @@ class Settings:
     """How long a run waits for a session that another run is using."""
     compact_at_tokens: int | None = None
     """The size at which the history is summarised. The default is four fifths of what the window leaves for input."""
+    trim: bool | TrimPolicy | type[TrimPolicy] = False
+    """Keeps a long run small, by clearing old tool results when that pays and summarising earlier."""
     subscribers: Sequence[Subscriber] = ()
     """Functions that are called with each event."""
     clock: Clock = SYSTEM_CLOCK
@@ -103,6 +105,7 @@ class AgentKeywords(TypedDict, total=False):
     tool_timeout_s: float
     session_wait_s: float
     compact_at_tokens: int | None
+    trim: bool | TrimPolicy | type[TrimPolicy]
     subscribers: Sequence[Subscriber]
     clock: Clock
     on_usage: UsageObserver

@@ -6,16 +6,18 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
-from typing import Any, NamedTuple, Protocol
+from itertools import takewhile
+from typing import Any, Protocol
 
 from symloop import events
-from symloop.cache import CacheDriver, Marker, Markers, Notice, Planner, Policy, WaitKind
+from symloop.cache import CacheDriver, Notice, Planner, Policy, TrimPolicy, WaitKind
 from symloop.config import Settings
 from symloop.conversation.encoded import EncodedRequest
-from symloop.conversation.epochs import epoch_for, reason_for
+from symloop.conversation.epochs import Continuation, continuation, reason_for
 from symloop.conversation.journal import Journal
 from symloop.conversation.live import LiveSession, live
 from symloop.conversation.models import ModelList, another_model_may_help
+from symloop.conversation.pinned import MarkedPrompt, pinned_markers
 from symloop.conversation.replies import clean_reply, partial_output, wait_after
 from symloop.conversation.request import CallSpec, SessionRequest, output_limit, prompt_size, terms_for
 from symloop.conversation.toolbox import Toolbox
@@ -27,7 +29,7 @@ from symloop.money import to_usd
 from symloop.preferences import PolicyLevels
 from symloop.providers import Provider
 from symloop.reporting import Reporter
-from symloop.session import Compaction, Edited, Epoch, Session, Step, VisibleMessages
+from symloop.session import TRIM, Compaction, Edited, Epoch, Session, Step, VisibleMessages
 from symloop.store import Store
 from symloop.tools import Tool
 
@@ -37,12 +39,6 @@ class Dispatcher(Protocol):
 
     async def make(self, call: PaidCall) -> Reply:
         """Carry out the call, or a changed copy of it."""
-
-
-class _MarkedPrompt(NamedTuple):
-    position: int
-    message: Message
-    marks: Sequence[tuple[int, str]]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -63,6 +59,7 @@ class Conversation:
     """Those of the topmost run, whose user and session can turn keep-alives off."""
     learning: StoredLearning
     cache_namespaces: Sequence[str] = ()
+    trim: TrimPolicy | None = None
     dispatcher: Dispatcher | None = None
     earlier_failures: int = 0
     """Attempts at the next call that another process has used up."""
@@ -73,7 +70,7 @@ class Conversation:
     """How many more summaries may fail before the run goes on with its history as it is."""
     safety_stop: ProviderError | None = None
     """The provider has stopped the agent, perhaps during a keep-alive. Nothing more may be sent or run."""
-    _marked_prompt: _MarkedPrompt | None = None
+    _marked_prompt: MarkedPrompt | None = None
     _live: LiveSession = field(init=False)
 
     def __post_init__(self) -> None:
@@ -99,7 +96,9 @@ class Conversation:
         if self.safety_stop:
             raise self.safety_stop
         await self.models.prepare(self.payer.store, self.settings.clock.now())
-        encoded, new_epoch = self.encoded(spec.messages, spec.note, spec.edits)
+        going_on = self._continuation()
+        new_epoch = None if going_on.epoch is self.session.epoch else going_on.epoch
+        encoded = self._encode(going_on, spec.messages, _notes_for(spec, going_on), spec.edits)
         for code, message in (*self.toolbox.notices, *encoded.wire.notices):
             self.reporter.notice(Notice(code, message))
         cache = self.cache()
@@ -117,7 +116,7 @@ class Conversation:
                 saves_if_refused=not self.journal.is_provisional,
                 on_arguments=partial_output(self.toolbox.answer, self.reporter) if request.is_watched else None,
             ),
-            keep=partial(self._keep, spec, request, cache, new_epoch),
+            keep=partial(self._keep, spec, request, cache, going_on),
             outbox=self.journal,
         )
         try:
@@ -157,19 +156,22 @@ class Conversation:
 
     def add_prompt(self, message: Message, marks: Sequence[tuple[int, str]]) -> None:
         """Add the user's message. Its own cache `marks` go on this run's requests, and never into the history."""
-        self._marked_prompt = _MarkedPrompt(len(self.session.messages), message, marks) if marks else None
+        self._marked_prompt = MarkedPrompt(len(self.session.messages), message, marks) if marks else None
         self.session.append(message)
 
     def encoded(
         self, messages: int, note: Message | None = None, edits: Sequence[Edited] = ()
     ) -> tuple[EncodedRequest, Epoch | None]:
         """The first `messages` messages encoded for the model in use, and the epoch that sending them would start."""
-        head, session, encoded = self.toolbox.head(self.provider), self.session, self._live.encoded
-        epoch = epoch_for(session, head, self.models)
-        if not encoded or encoded.wire is not head.wire or encoded.stale_messages != epoch.stale_messages:
-            encoded = self._live.encoded = head.branch(epoch.stale_messages)
-        encoded.follow(reduce(VisibleMessages.edited, edits, session.messages), messages, note)
-        return encoded, None if epoch is session.epoch else epoch
+        going_on = self._continuation()
+        encoded = self._encode(going_on, messages, [note] if note else [], edits)
+        return encoded, None if going_on.epoch is self.session.epoch else going_on.epoch
+
+    def blocks_to_clear(self) -> list[tuple[int, int]]:
+        """What the trimming policy wants cleared now: for each, a message's position and a block's place in it."""
+        encoded, _ = self.encoded(len(self.session.messages))
+        cleared = self.cache().clear(encoded.outline, self.settings.clock.now())
+        return [encoded.origin_of(each.index) for each in cleared]
 
     async def save(self) -> None:
         """Save what has been added to the session."""
@@ -187,17 +189,39 @@ class Conversation:
         for notice in notices:
             self.reporter.notice(notice)
         return CacheDriver(
-            planner=self._planner(), policy=policy, learning=self.learning, refreshable=self._refreshable_waits()
+            planner=self._planner(),
+            policy=policy,
+            learning=self.learning,
+            refreshable=self._refreshable_waits(),
+            trim=self.trim,
         )
 
     def cache_snapshot(self) -> dict[str, Any]:
         """All that the planner knows, for a record from which the session can be loaded."""
         return self._planner().snapshot(full=True)
 
+    def _continuation(self) -> Continuation:
+        # With caching off there is nothing to keep, and a job's many sessions would each store the same head.
+        may_append = self.policy.enabled and self.dispatcher is None
+        now = self.settings.clock.now()
+        return continuation(self.session, self.toolbox, self.models, now=now, may_append=may_append)
+
+    def _encode(
+        self, going_on: Continuation, messages: int, notes: Sequence[Message], edits: Sequence[Edited]
+    ) -> EncodedRequest:
+        head, stale_messages, encoded = going_on.head, going_on.epoch.stale_messages, self._live.encoded
+        if not encoded or encoded.wire is not head.wire or encoded.stale_messages != stale_messages:
+            encoded = self._live.encoded = head.branch(stale_messages)
+        encoded.follow(reduce(VisibleMessages.edited, edits, self.session.messages), messages, *notes)
+        return encoded
+
     def _planner(self) -> Planner:
         if self._live.planner is None:
             snapshots = [record.planner for record in self.session.log if isinstance(record, Step | Compaction)]
             self._live.planner = Planner.restore(snapshots) if snapshots else Planner()
+            since_last_step = takewhile(lambda record: not isinstance(record, Step), reversed(self.session.log))
+            if any(isinstance(record, Edited) and record.reason == TRIM for record in since_last_step):
+                self._live.planner.expect_clearing()
         return self._live.planner
 
     def _refreshable_waits(self) -> frozenset[WaitKind]:
@@ -209,7 +233,9 @@ class Conversation:
 
     def _request(self, spec: CallSpec, encoded: EncodedRequest, policy: Policy) -> SessionRequest:
         wire, last_step = encoded.wire, self.session.last_step
-        pinned = self._pinned_markers(encoded)
+        pinned = pinned_markers(
+            encoded, self.toolbox.pinned, self._marked_prompt, is_first_choice=self.models.is_first_choice
+        )
         if (pinned or wire.own_automatic) and policy.explicit:
             raise ConfigError(
                 "A raw cache_control cannot be combined with an explicit cache policy. Remove one of them."
@@ -224,6 +250,7 @@ class Conversation:
             max_output_tokens=self._output_limit(spec, encoded),
             min_output_tokens=wire.min_output_tokens,
             surcharges=wire.surcharges,
+            findable_tokens=encoded.findable_tokens,
             hosted_tools=self.toolbox.hosted_tools,
             allowance=self.settings.allowance,
             pinned=pinned,
@@ -254,27 +281,15 @@ class Conversation:
     def _routing_key(self) -> str:
         return _opaque(self.session.user, self.session.id)
 
-    def _pinned_markers(self, encoded: EncodedRequest) -> Markers:
-        pinned = self.toolbox.pinned
-        if self._marked_prompt:
-            position, message, marks = self._marked_prompt
-            # After a summary, the prompt is no longer there.
-            if position + 1 < len(encoded.totals) and encoded.totals[position + 1].message is message:
-                pinned += tuple(Marker(encoded.totals[position].blocks + index, ttl) for index, ttl in marks)
-        if not self.models.is_first_choice:  # They were written for the first model's rules.
-            blocks, ttls = encoded.outline.blocks, self.model.rules.ttls
-            return tuple(marker for marker in pinned if marker.ttl in ttls and blocks[marker.index].markable)
-        return pinned
-
     def _keep(
-        self, spec: CallSpec, request: SessionRequest, cache: CacheDriver, new_epoch: Epoch | None, receipt: Receipt
+        self, spec: CallSpec, request: SessionRequest, cache: CacheDriver, going_on: Continuation, receipt: Receipt
     ) -> Reply:
         """Add the call and its reply to the session. They are saved in the same transaction as the settlement."""
         is_lowered = receipt.hold.output_tokens < request.max_output_tokens
         reply = clean_reply(receipt.reply, self.tools, is_closing=spec.purpose == "closing", is_lowered=is_lowered)
         if spec.is_turn:
             cache.wait(wait_after(reply, self.toolbox), receipt.started_at + receipt.duration_s)
-        notes = [spec.note] if spec.note and spec.is_turn else []
+        notes = _notes_for(spec, going_on) if spec.is_turn else []
         messages = spec.messages + len(notes)
         step = Step(
             purpose=spec.purpose,
@@ -293,9 +308,18 @@ class Conversation:
         # Edits and the epoch are recorded only now that the call has succeeded, so that a failure drops nothing.
         for edit in spec.edits:
             self.edit(edit)
-        self.session.extend([*([new_epoch] if new_epoch else []), *notes, step])
+        if going_on.epoch is not self.session.epoch:
+            self.session.append(going_on.epoch)
+        if going_on.change_record and spec.is_turn:
+            self.session.append(going_on.change_record)
+        self.session.extend([*notes, step])
         self.session.extend(spec.keep(reply))
         return reply
+
+
+def _notes_for(spec: CallSpec, going_on: Continuation) -> list[Message]:
+    """What is sent after the messages. A changed head waits for a turn, since only a turn's notes are kept."""
+    return [note for note in (spec.note, going_on.change_note if spec.is_turn else None) if note]
 
 
 def _opaque(*names: str | None) -> str:

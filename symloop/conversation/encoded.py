@@ -10,18 +10,21 @@ from __future__ import annotations
 import copy
 import hashlib
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from symloop.budget.bound import block_sizes
 from symloop.cache import Markers, Outline
-from symloop.messages import Message, Thinking, json_bytes
+from symloop.messages import Message, Thinking, ToolCall, ToolResult, json_bytes
 from symloop.metering import least_tokens
 from symloop.providers.wire import Piece, Wire
 from symloop.session import Step, VisibleMessages
 
 _NOTHING_HASHED = hashlib.sha256()
+_MOST_TOOLS_FOUND = 20  # Four searches, each of which gives five.
 # The model's own turns are not among these, since providers leave earlier reasoning out of the prompt.
 _ALWAYS_COUNTED = ("tool", "instructions", "user", "tool_result")
 
@@ -73,6 +76,9 @@ class EncodedRequest:
         self.totals = [self._add(after_tools, wire.head[len(tools) :])]
         """Item `n` is for the tools, the instructions and the first `n` messages."""
         self.tools_tokens = after_tools.guess_tokens
+        deferred = sorted(len(piece.data) for piece in tools if piece.is_deferred)
+        self.findable_tokens = sum(deferred[-_MOST_TOOLS_FOUND:])
+        """A bound on the definitions that the provider's tool search may add within one call."""
         self.prefix = self.totals[0].digest.hex()
         """Identifies the tools and instructions."""
         self._model_and_options = hashlib.sha256(wire.model.name.encode() + options).hexdigest()[:8]
@@ -107,8 +113,8 @@ class EncodedRequest:
             return step.usage.input_tokens, self.totals[step.messages]
         return None
 
-    def follow(self, messages: VisibleMessages, count: int, note: Message | None = None) -> None:
-        """Become the request for the first `count` messages, and the note after them."""
+    def follow(self, messages: VisibleMessages, count: int, *notes: Message) -> None:
+        """Become the request for the first `count` messages, and the notes after them."""
         kept = min(count, len(self.totals) - 1)
         if messages is not self._followed:  # There was an edit. Otherwise only the end can differ.
             kept = next((at for at in range(kept) if self.totals[at + 1].message is not messages[at]), kept)
@@ -119,8 +125,19 @@ class EncodedRequest:
             self._truncate(kept)
         for index in range(kept, count):
             self._add_message(messages[index], stale=index < self.stale_messages or index in messages.without_thinking)
-        if note:
+        for note in notes:
             self._add_message(note, stale=False)
+
+    def origin_of(self, block_index: int) -> tuple[int, int]:
+        """Where a tool call or a result of the outline comes from: its message's position, and its place in that."""
+        position = bisect_right(self.totals, block_index, key=attrgetter("blocks")) - 1
+        blocks, message = self.outline.blocks, self.totals[position + 1].message
+        assert message is not None
+        # A wire may add pieces of its own or leave some out, but it keeps the calls, and the results, in their order.
+        kind = blocks[block_index].kind
+        number = sum(block.kind == kind for block in blocks[self.totals[position].blocks : block_index])
+        wanted = ToolCall if kind == "tool_use" else ToolResult
+        return position, [at for at, block in enumerate(message.blocks) if isinstance(block, wanted)][number]
 
     def body(self, markers: Markers, tail: bytes) -> bytes:
         """The exact bytes to send."""
@@ -170,6 +187,7 @@ class EncodedRequest:
             data = piece.lead + piece.data
             digest = hashlib.sha256(digest + data).digest()[:16]
             guess, bound = block_sizes(len(piece.data), piece.media, self.wire.model.rules)
+            guess = 0 if piece.is_deferred else guess  # It is sent, but the model reads it only after finding it.
             if message:
                 self.outline.add(piece.kind, guess, digest, markable=bool(piece.mark_at))
             else:  # A miss names the tool or the layer that changed, so each needs a digest of its own.

@@ -28,6 +28,8 @@ class LiveSession:
     encoded: EncodedRequest | None = None
     planner: Planner | None = None
     """Like `encoded`, it can be rebuilt from the session's log."""
+    first_head: tuple[object, EncodedRequest] | None = None
+    """The head of an epoch that holds changes to it, with what it was encoded from."""
     uid: str | None = None
     """The store's name for this session, which differs from that of a deleted session with the same id."""
     saved_records: int = 0

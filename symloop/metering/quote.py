@@ -29,6 +29,9 @@ LEAST_ANSWER_TOKENS, MOST_ANSWER_TOKENS = 256, 1024
 PROMPT_TOKENS_PER_ANSWER_TOKEN = 8
 # For the message that asks for that answer.
 CLOSING_NOTE_TOKENS = 256
+# After each tool search the provider reads the prompt again, within the same call. Room for this many readings at the
+# full price also covers the provider's own limit of ten searches, where the prompt is cached.
+SEARCH_READINGS = 2
 
 
 class Quote:
@@ -89,7 +92,7 @@ class Quote:
         """Enlarge the model's later holds after a bill above this one, and shrink them again as bills are ordinary."""
         request, usage, store = self._request, settlement.usage, self._payer.store
         # With the provider's own tools, it is the caller's allowance that was too small, and not our bound.
-        if usage is None or request.hosted_tools or not (is_overrun or self._correction):
+        if usage is None or request.hosted_tools or usage.provider_tool_calls or not (is_overrun or self._correction):
             return
         needed = Correction.after(
             estimated=self._size.bound,
@@ -151,6 +154,9 @@ class Quote:
         tariff = self._listed_tariff(tokens)
         if self._correction:
             tariff = self._correction.tariff(tariff)
+        if self._request.findable_tokens and self._request.max_output_tokens:
+            read_again = SEARCH_READINGS * (tokens + self._request.findable_tokens) + self._request.findable_tokens
+            tariff = tariff._replace(extra=tariff.of(read_again, 0))
         return tariff if self._allowance is NOTHING else tariff._replace(extra=tariff.extra.plus(self._allowance))
 
 

@@ -66,6 +66,8 @@ class MeteredRequest(ABC):
     """The names of the tools that the provider runs itself. Nothing in the request bounds what they cost."""
     allowance: Allowance | None = None
     """The most that those tools may add."""
+    findable_tokens: int = 0
+    """The most that the provider's tool search may add to the prompt, or 0 if no tool is deferred."""
     pinned: Markers = ()
     """The caller's own markers, which stay where they are."""
     pinned_automatic: str | None = None

@@ -83,6 +83,7 @@ async def new_run(
         policy_levels=above.policy_levels if above else levels,
         learning=await learning_for(agent, own_store, policy),
         cache_namespaces=[*filter(None, [settings.cache_namespace]), *(above.cache_namespaces if above else ())],
+        trim=agent.trim,
         dispatcher=start.dispatcher,
         earlier_failures=start.earlier_failures,
     )

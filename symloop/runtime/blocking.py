@@ -17,9 +17,13 @@ from typing import Any, TypeVar
 
 from symloop.errors import ConfigError
 from symloop.metering import finish_abandoned_calls
+from symloop.runtime.finishing import finish_tool_calls
 from symloop.runtime.subagents import local_caller
 
 T = TypeVar("T")
+
+# How long an ending process waits for what cancelled runs left behind. A side effect matters more than a charge.
+TOOLS_AT_EXIT_S, REPLIES_AT_EXIT_S = 30, 2
 
 _lock = threading.Lock()
 # By process and name. A fork inherits the loops, but not the threads that run them.
@@ -84,9 +88,9 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
 @atexit.register
 def _shut_down() -> None:
     async def finish() -> None:
-        await finish_abandoned_calls(within_s=0)  # After Ctrl-C, nobody wants to wait for a reply's end.
+        await asyncio.gather(finish_tool_calls(TOOLS_AT_EXIT_S), finish_abandoned_calls(REPLIES_AT_EXIT_S))
         await asyncio.get_running_loop().shutdown_asyncgens()  # This closes the connections.
 
     for loop in [loop for (process_id, _), loop in _loops.items() if process_id == os.getpid()]:
-        with suppress(TimeoutError):
-            asyncio.run_coroutine_threadsafe(finish(), loop).result(timeout=2)
+        with suppress(TimeoutError, KeyboardInterrupt):
+            asyncio.run_coroutine_threadsafe(finish(), loop).result(timeout=TOOLS_AT_EXIT_S + 2)

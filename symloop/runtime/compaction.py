@@ -10,6 +10,7 @@ from symloop.conversation import CallSpec
 from symloop.errors import ErrorCause, ProviderError
 from symloop.messages import Message, Reply, Stop
 from symloop.runtime.run import Run
+from symloop.runtime.trimming import summary_limit
 from symloop.session import Compaction, Record
 
 FULL_AT_FRACTION = 0.8
@@ -70,13 +71,19 @@ def _is_worth_compacting(run: Run, covered: int, is_overfull: bool) -> bool:
     limit = run.settings.compact_at_tokens or _default_limit(run)
     if limit is None or freed < limit // 10:
         return False
-    reported, since = encoded.reported_start(run.session.last_step) or (head.guess_tokens, head)
     # What the provider has not counted yet is taken at twice our guess, which is what dense text counts.
-    return min(reported, since.bound_tokens) + 2 * (end.guess_tokens - since.guess_tokens) >= limit
+    tokens, usage = 2 * end.guess_tokens, run.session.last_step and run.session.last_step.usage
+    if usage and usage.input_tokens:
+        last = encoded.totals[covered]
+        # A report that sums several readings of the prompt, as after a search, says nothing of its size.
+        reported = last.guess_tokens if usage.provider_tool_calls else min(usage.input_tokens, last.bound_tokens)
+        tokens = reported + 2 * (end.guess_tokens - last.guess_tokens)
+    return tokens >= limit
 
 
 def _default_limit(run: Run) -> int | None:
     rules, wanted = run.conversation.model.rules, run.settings.max_output_tokens
-    if not (window := rules.context_window):
-        return None
-    return int(FULL_AT_FRACTION * max(window - min(wanted, rules.max_output_tokens or wanted), window // 2))
+    limits = [summary_limit(run)] if run.conversation.trim else []
+    if window := rules.context_window:
+        limits.append(int(FULL_AT_FRACTION * max(window - min(wanted, rules.max_output_tokens or wanted), window // 2)))
+    return min(limits, default=None)

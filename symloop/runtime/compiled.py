@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from symloop.cache import CachePolicy, resolve_policy
+from symloop.cache import CachePolicy, as_trim_policy, resolve_policy
 from symloop.config import Settings, budgets_in, check_settings, read_parts
 from symloop.conversation import Toolbox
 from symloop.errors import ConfigError, ToolError
@@ -16,6 +16,7 @@ from symloop.logs import log
 from symloop.messages import Message, ToolSpec, json_bytes
 from symloop.providers import Provider, provider_for
 from symloop.runtime.instructions import Instructions
+from symloop.runtime.recall import recall_cleared
 from symloop.store import Store, open_store
 from symloop.tools import AnswerTool, Tool, Toolset, ToolsetUnavailable, as_tool
 
@@ -35,6 +36,7 @@ class CompiledAgent:
         self._named_providers: dict[str, Provider] = {}
         self.providers = self.providers_for(settings.model)
         self.policy = CachePolicy.of(settings.cache)
+        self.trim = as_trim_policy(settings.trim)
         self.budgets = budgets_in(settings.budget)
         self.store = None if settings.store is None else open_store(settings.store)
         self.instructions = Instructions(settings.instructions)
@@ -74,6 +76,8 @@ class CompiledAgent:
     def _toolbox_of(self, tools: Sequence[Tool], toolset_layers: Sequence[str] = ()) -> Toolbox:
         fixed = self.instructions.fixed
         layers = [*fixed.blocks, *read_parts(toolset_layers, "instructions").blocks]
+        if self.trim and any(tool is not self.answer for tool in tools):
+            tools = [*tools, recall_cleared]  # Declared from the start, since adding it later would lose the cache.
         toolbox = Toolbox(tools, instructions=fixed._replace(blocks=layers), options=self.settings.options)
         for provider in self.providers:  # A fallback's mistakes should not wait for an outage.
             toolbox.head(provider)

@@ -103,6 +103,7 @@ async def _go_on_with(run: Run, agent: CompiledAgent) -> None:
         toolbox=await agent.instructions.toolbox_for(run.context(), await agent.toolbox(store)),
         models=ModelList(agent.providers),
         policy=policy,
+        trim=agent.trim,
         learning=await learning_for(agent, earlier.own_store, policy),
         cache_namespaces=list(dict.fromkeys(filter(None, [settings.cache_namespace, *earlier.cache_namespaces]))),
     )

@@ -14,6 +14,7 @@ from symloop.messages import Message, Reply, Stop
 from symloop.runtime.compaction import compact_if_full
 from symloop.runtime.rejections import Recovery, set_aside_refused_turn
 from symloop.runtime.run import Run
+from symloop.runtime.trimming import clear_if_it_pays, notice_dearer_tier
 from symloop.session import Edited, Queued
 
 CLOSING_NOTE = (
@@ -44,6 +45,8 @@ async def next_reply(run: Run, before_step: Callable[[Run], object]) -> Reply:
             if error.cause is ErrorCause.SAFETY:
                 raise
             break  # The refusal tells the caller more than a fallback's outage does.
+    if not run.conversation.trim:
+        notice_dearer_tier(run, reply)
     run.steps += 1
     run.last_reply = reply
     return reply
@@ -87,6 +90,8 @@ async def _step_or_close(run: Run, edits: tuple[Edited, ...]) -> Reply:
     try:
         if not edits:  # They name positions, which a summary would change.
             await compact_if_full(run)
+            if conversation.trim:
+                clear_if_it_pays(run)
         step = partial(turn, purpose="step", messages=len(session.messages), note=_tools_note(run))
         return await conversation.call(
             step(useful_output_tokens=ANSWER_TOKENS, keeps_room=True) if has_findings else step()

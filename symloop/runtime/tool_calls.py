@@ -13,6 +13,7 @@ from symloop.errors import ErrorCause, ProviderError, ToolError
 from symloop.messages import ToolCall, ToolResult
 from symloop.results import Outcome
 from symloop.runtime.endings import Finish, HandedOff, Handoff, UnknownHandoff, finished_output, record_ending
+from symloop.runtime.recall import CONVERSATION
 from symloop.runtime.run import Run
 from symloop.runtime.subagents import CALLER, Caller
 from symloop.runtime.threads import carry_into_threads
@@ -201,6 +202,7 @@ async def _within_time(run: Run, call: ToolCall, run_tool: RunTool) -> object:
 
 async def _as_caller(run: Run, call: ToolCall, run_tool: RunTool) -> object:
     carry_into_threads(CALLER)
+    CONVERSATION.set(run.conversation)
     CALLER.set(caller := Caller(run, call.id))
     try:
         return await run_tool(run, call)

@@ -2,10 +2,13 @@
 
 from symloop.session.encoding import decode, encode
 from symloop.session.records import (
+    TRIM,
     Compaction,
     Edited,
     Epoch,
     Finished,
+    HeadChanged,
+    PackedHead,
     Paused,
     Queued,
     Record,
@@ -21,11 +24,14 @@ from symloop.session.visible import VisibleMessages
 
 __all__ = [
     "GENERATED",
+    "TRIM",
     "Approval",
     "Compaction",
     "Edited",
     "Epoch",
     "Finished",
+    "HeadChanged",
+    "PackedHead",
     "Paused",
     "Queued",
     "Record",

@@ -22,6 +22,14 @@ class RunBegan:
 
 
 @dataclass(frozen=True, slots=True)
+class PackedHead:
+    """The instructions and the tools that a model was given. Each is JSON, compressed with zlib, in base64."""
+
+    instructions: str = field(repr=False)
+    tools: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Epoch:
     """From here on requests have this model and prefix."""
 
@@ -33,6 +41,19 @@ class Epoch:
     instructions_tokens: int
     account: str = ""
     """A digest of the endpoint and the credentials, where they are known."""
+    head: PackedHead | None = None
+    """Kept where the model takes changes as messages, since the epoch's later requests must then repeat it."""
+
+
+@dataclass(frozen=True, slots=True)
+class HeadChanged:
+    """The model has been told of other instructions or tools in a message, and the epoch goes on."""
+
+    prefix: str
+    """Identifies the new instructions and tools, as an epoch's does."""
+    head: PackedHead
+    appended_tokens: int
+    """The size of all the instructions that have been appended in this epoch."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +123,10 @@ class Replacement:
     blocks: tuple[Block, ...] = ()
 
 
+TRIM = "trim"
+"""The reason of an edit that clears old tool results."""
+
+
 @dataclass(frozen=True, slots=True)
 class Edited:
     """Changes earlier messages as the model sees them. The transcript keeps the originals.
@@ -141,6 +166,7 @@ Record = (
     | Compaction
     | RunBegan
     | Epoch
+    | HeadChanged
     | Step
     | Paused
     | Finished
@@ -157,6 +183,8 @@ STORED_TYPES: dict[str, Any] = {
     "result": ToolResult,
     "run": RunBegan,
     "epoch": Epoch,
+    "packed_head": PackedHead,
+    "head_changed": HeadChanged,
     "step": Step,
     "paused": Paused,
     "withdrawn": Withdrawn,

@@ -22,6 +22,7 @@ from symloop.session.records import (
     Edited,
     Epoch,
     Finished,
+    HeadChanged,
     Paused,
     Queued,
     Record,
@@ -105,6 +106,8 @@ class Session:
         self._messages = VisibleMessages()
         self.run: RunBegan | None = None
         self.epoch: Epoch | None = None
+        self.head_change: HeadChanged | None = None
+        """The latest of this epoch."""
         self.last_step: Step | None = None
         """The last call whose request the next one extends."""
         self.last_reply: Reply | None = None
@@ -200,7 +203,9 @@ class Session:
             case RunBegan():
                 self.run = record
             case Epoch():
-                self.epoch = record
+                self.epoch, self.head_change = record, None
+            case HeadChanged():
+                self.head_change = record
             case Paused():
                 self._paused = record.call_ids
             case Withdrawn():
@@ -220,7 +225,7 @@ class Session:
             case Compaction():
                 self._messages = VisibleMessages(record.messages)
                 self.run, self.pico = record.run, record.pico
-                self.epoch = self.last_step = self.last_reply = None
+                self.epoch = self.head_change = self.last_step = self.last_reply = None
         self.log.append(record)
 
     def drop_before(self, position: int) -> None:

@@ -102,12 +102,14 @@ class _Attempt:
             deps=self._deps,
             cache=job.cache,
             budget=budgets,
+            tags=job.tags,
             run_id=job.id,
+            before_loop=self._prepare,
             counters=(self._payloads.counter,),
             earlier_failures=self._leg.after.failures,
         )
         try:
-            result = await execute(agent.compiled, start, loop=self._loop, on_usage=agent.on_usage)
+            result = await execute(agent.compiled, start, loop=agent.loop, on_usage=agent.on_usage)
         except ProviderError as error:
             # The loop has already waited out shorter ones.
             wait_s = (error.retryable and error.retry_after_s) or 0
@@ -122,7 +124,7 @@ class _Attempt:
         await self._payloads.put_output(result.output, result.session)
         return progress
 
-    async def _loop(self, run: Run) -> Outcome:
+    async def _prepare(self, run: Run) -> None:
         session = run.session
         if isinstance(session.log[-1], Withdrawn):
             raise SessionError("The prompt was rejected, and its worker was lost before it could say why.")
@@ -136,7 +138,6 @@ class _Attempt:
         self._run = run
         if self._is_leaving:
             self.hand_over()
-        return await self._agent.loop(run)
 
     @property
     def _failures(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -21,6 +21,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
 from symloop.agent import Agent
+from symloop.budget import check_tags
 from symloop.cache import CachePolicy
 from symloop.config import Budgets, UserPrompt, budgets_in
 from symloop.conversation import find_session
@@ -97,6 +98,7 @@ class DurableAgent:
         user: str | None = None,
         budget: Budgets = None,
         cache: str | bool | None = None,
+        tags: Mapping[str, str] | None = None,
         approval_timeout_s: float = 7 * 86_400,
         heartbeat_timeout_s: float = 30,
     ) -> DurableRun:
@@ -110,7 +112,16 @@ class DurableAgent:
         run_id = os.urandom(12).hex()
         found, _ = find_session(f"durable-{run_id}" if session is None else session, user, self._store)
         budgets = [each.to_json() for each in budgets_in(budget)]
-        job = RunRequest(run_id, found.id, found.user, budgets, cache, approval_timeout_s, heartbeat_timeout_s)
+        job = RunRequest(
+            id=run_id,
+            session=found.id,
+            user=found.user,
+            budgets=budgets,
+            cache=cache,
+            approval_timeout_s=approval_timeout_s,
+            heartbeat_timeout_s=heartbeat_timeout_s,
+            tags=check_tags(tags or {}),
+        )
         payloads = Payloads(self._agent.compiled, run_id, found.id, found.user)
         await payloads.put_prompt(prompt)
         try:

@@ -35,6 +35,7 @@ class RunRequest:
     cache: bool | str | None
     approval_timeout_s: float
     heartbeat_timeout_s: float
+    tags: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
