@@ -4,7 +4,7 @@ import asyncio
 import os
 import random
 
-from symloop import Agent, Budget, ProviderError, StoreError, events
+from symloop import Agent, Budget, ProviderError, StoreError, events, finish_abandoned_calls
 from symloop.clock import Clock
 from symloop.simulator import Call, Fault, Reply
 from tests.children import CHILDREN
@@ -49,6 +49,7 @@ async def run_many(agent, runs, chance):
     for result in await asyncio.gather(*map(one, range(runs)), return_exceptions=True):
         if isinstance(result, Exception) and not isinstance(result, ProviderError | StoreError):
             raise result
+    await finish_abandoned_calls(within_s=60)
 
 
 def _spend(environment, barrier, store, usd, runs, seed):

@@ -95,7 +95,7 @@ class Conversation:
         """Make one paid call on the model in use."""
         if self.safety_stop:
             raise self.safety_stop
-        await self.models.prepare(self.payer.store, self.settings.clock.now())
+        await self.prepare()
         going_on = self._continuation()
         new_epoch = None if going_on.epoch is self.session.epoch else going_on.epoch
         encoded = self._encode(going_on, spec.messages, _notes_for(spec, going_on), spec.edits)
@@ -138,6 +138,10 @@ class Conversation:
         if self.learning.is_due_for_saving:
             await self.learning.save()
         return reply
+
+    async def prepare(self) -> None:
+        """Get the model in use ready. Nothing can be encoded for it before that."""
+        await self.models.prepare(self.payer.store, self.settings.clock.now())
 
     @property
     def provider(self) -> Provider:

@@ -81,6 +81,7 @@ async def _refresh(conversation: Conversation, kind: WaitKind) -> bool:
         return False
     if await conversation.policy_levels.forbid_keep_alive():
         return False
+    await conversation.prepare()
     encoded, new_epoch = conversation.encoded(step.messages)
     if new_epoch or encoded.fingerprint(step.messages) != step.fingerprint:
         return False  # The run was resumed under other settings, so there is no entry of ours to keep.

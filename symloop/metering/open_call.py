@@ -158,7 +158,14 @@ class OpenCall:
         if sending.done() or sending.cancelling():  # As when the event loop is closing, and would run no new task.
             await self._settle_unwanted(sending)
         else:
-            finish_in_background(self._settle_unwanted(sending), sending, self.payer.clock, self.terms.reads_on_s)
+            in_full = Settlement("uncertain", self.hold.amount, reason="event_loop_stopped")
+            finish_in_background(
+                self._settle_unwanted(sending),
+                sending=sending,
+                clock=self.payer.clock,
+                limit_s=self.terms.reads_on_s,
+                charge_in_full=partial(self.payer.store.settle, self.hold, in_full),
+            )
 
     async def _settle_unwanted(self, sending: asyncio.Task[Reply]) -> None:
         try:

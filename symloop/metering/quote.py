@@ -14,7 +14,8 @@ from symloop.budget.bound import Tariff, counted_bound, worst_tariff
 from symloop.budget.correction import Correction
 from symloop.cache import Plan
 from symloop.errors import ConfigError
-from symloop.metering.corrections import correction_for, revise_correction
+from symloop.metering.abandoned import charge_stranded_calls
+from symloop.metering.corrections import correction_for, may_test_correction, revise_correction
 from symloop.metering.payer import Outbox, Payer
 from symloop.metering.plausibility import is_believable
 from symloop.metering.request import FollowUp, MarkedBody, MeteredRequest, Terms
@@ -42,14 +43,20 @@ class Quote:
         self._size = request.size
         self._correction = correction_for(request.account, request.model, payer.clock.now())
         self._allowance = _allowance_for(request, payer)
+        self._tests_correction = False
         self._held_tariff: Tariff | None = None
         self.least_input_tokens = request.size.least
 
     async def reserve(self, body: MarkedBody, terms: Terms, outbox: Outbox) -> Hold:
         """Take the hold, or raise `Exhausted`."""
+        await charge_stranded_calls()
         try:
             return await self._reserve(body, terms, outbox)
         except Exhausted as refusal:
+            # A correction that is too large for the whole limit would never meet an ordinary bill, and so never fade.
+            if self._correction and _exceeds_whole_limit(refusal) and self._may_test_correction():
+                self._correction, self._tests_correction = None, True
+                return await self.reserve(body, terms, outbox)
             if terms.purpose != "refresh":  # Nobody is waiting for that one's reply.
                 self._payer.refusal = copy.copy(refusal)  # Without the traceback, which refers to the whole request.
             raise
@@ -92,7 +99,12 @@ class Quote:
         """Enlarge the model's later holds after a bill above this one, and shrink them again as bills are ordinary."""
         request, usage, store = self._request, settlement.usage, self._payer.store
         # With the provider's own tools, it is the caller's allowance that was too small, and not our bound.
-        if usage is None or request.hosted_tools or usage.provider_tool_calls or not (is_overrun or self._correction):
+        if (
+            usage is None
+            or request.hosted_tools
+            or usage.provider_tool_calls
+            or not (is_overrun or self._correction or self._tests_correction)
+        ):
             return
         needed = Correction.after(
             estimated=self._size.bound,
@@ -102,7 +114,13 @@ class Quote:
             billed_pico=settlement.amount.pico or 0,
         )
         if is_overrun or not settlement.reason:  # A report that was not believed says nothing about the bound.
-            await revise_correction(store, request.account, request.model, needed=needed, now=self._payer.clock.now())
+            now = self._payer.clock.now()
+            await revise_correction(
+                store, request.account, request.model, needed=needed, now=now, is_test=self._tests_correction
+            )
+
+    def _may_test_correction(self) -> bool:
+        return may_test_correction(self._request.account, self._request.model, self._payer.clock.now())
 
     async def _hold_for(self, body: MarkedBody, terms: Terms, outbox: Outbox, min_output_tokens: int) -> Hold:
         request, payer, size, labels = self._request, self._payer, self._size, self._payer.labels
@@ -177,3 +195,9 @@ def _is_worth_counting(request: MeteredRequest) -> bool:
     """Whether the bound is loose, or rests on a report of more tokens than any text of this size has."""
     guess = request.outline.blocks[-1].end if len(request.outline) else 0
     return request.size.bound > WORTH_COUNTING_TOKENS or request.size.reported > WORTH_COUNTING_TOKENS + 4 * guess
+
+
+def _exceeds_whole_limit(refusal: Exhausted) -> bool:
+    balance, needed = refusal.balance, refusal.needed
+    pairs = ((needed.pico or 0, balance.limit_pico), (needed.tokens, balance.limit_tokens))
+    return any(limit is not None and amount > limit for amount, limit in pairs)

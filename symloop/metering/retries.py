@@ -24,8 +24,8 @@ async def with_retries(attempt: Callable[[], Awaitable[Reply]], *, max_attempts:
         except ProviderError as error:
             if pacing.was_crowded_out(error) and crowded_out < MAX_CROWDED_OUT:
                 crowded_out += 1
-            else:
-                failed += 1
+                continue  # The next attempt waits for the rate limit in turn with the others.
+            failed += 1
             asked_s = error.retry_after_s
             if failed >= max_attempts or not error.retryable or (asked_s or 0) > pacing.MAX_PAUSE_S:
                 raise

@@ -48,7 +48,9 @@ async def new_run(
         agent=settings.name if own_store else None,
         tags=MappingProxyType(dict(began.tags)),
     )
-    budgets = RunBudgets(scope, declared=agent.budgets, given=given_budgets, parent=parent.budgets if parent else None)
+    # A budget belongs to an agent's name only in a database that the agent has set, and not in one that it borrows.
+    declared, given = (agent.budgets, given_budgets) if agent.store else ([], [*agent.budgets, *given_budgets])
+    budgets = RunBudgets(scope, declared=declared, given=given, parent=parent.budgets if parent else None)
     budgets.check(store, is_own_store=own_store is not None, now=settings.clock.now())
     budgets.keep_while_resumable(session, store)
 

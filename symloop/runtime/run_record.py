@@ -48,7 +48,7 @@ def run_record(
     given = earlier if resumed and start.budget is None else budgets_in(start.budget)
     if not any(budget.per == "session" for budget in given):
         given += [budget for budget in earlier if budget.per == "session"]
-    inherited = caller.run.tags if caller and not caller.is_over else {}
+    inherited = caller.run.tags if caller and caller.shares_its_user else {}
     tags = {**inherited, **dict(resumed.tags if resumed else ()), **check_tags(start.tags)}
     record = RunBegan(
         id=resumed.id if resumed else run_id_for(start, session) or os.urandom(12).hex(),

@@ -87,6 +87,7 @@ async def _step_or_close(run: Run, edits: tuple[Edited, ...]) -> Reply:
     # Without tool results there is nothing to base a closing answer on, so a plain try is the best use of what is left.
     has_findings = bool(session.unanswered_results if run.steps else session.messages[-1].results)
     turn = partial(CallSpec, keep=partial(records_of, allowed_tools=run.allowed_tools), edits=edits)
+    await conversation.prepare()
     try:
         if not edits:  # They name positions, which a summary would change.
             await compact_if_full(run)

@@ -32,6 +32,11 @@ class Caller:
     """The runs that its thread waits for."""
     process_id: int = field(default_factory=os.getpid)
 
+    @property
+    def shares_its_user(self) -> bool:
+        """Whether the code that is running works for this call's user. The call's run pays for it either way."""
+        return not (self.is_over or ON_STARTED_THREAD.get())
+
     def seen_from_elsewhere(self) -> RemoteCaller | None:
         """What another process needs to know of this call. With no budget at stake, that is nothing."""
         return RemoteCaller(self.run.settings.name) if self.run.payer.budgets and not self.run.has_ended else None
@@ -44,6 +49,8 @@ class RemoteCaller(NamedTuple):
 
 
 CALLER: ContextVar[Caller | RemoteCaller | None] = ContextVar("symloop_caller", default=None)
+ON_STARTED_THREAD: ContextVar[bool | None] = ContextVar("symloop_on_started_thread", default=None)
+"""Whether this is a thread that a tool started. Unlike a pool's job, it may be a worker that serves anyone."""
 
 
 def local_caller() -> Caller | None:
@@ -62,12 +69,16 @@ def local_caller() -> Caller | None:
 def current_caller() -> Caller | None:
     """The tool call that this code is a part of, while that call's run lasts."""
     caller = local_caller()
+    if caller and caller.is_abandoned:  # Its thread runs on, and by now its run may have no budget left to charge.
+        raise SessionError(
+            "The tool call that this is a part of was cancelled or timed out, so no model may be called."
+        )
     return None if caller is None or caller.run.has_ended else caller
 
 
 def inherit_arguments(start: Start, caller: Caller | None) -> Start:
     """The arguments with the parent's user and deps in place of those that were left out."""
-    if caller is None or caller.is_over:  # The parent still pays, but this may be work for another user.
+    if caller is None or not caller.shares_its_user:
         return start
     parent = caller.run
     user = parent.session.user if start.user is None and not isinstance(start.session, Session) else start.user

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from symloop.runtime.subagents import CALLER, Caller, RemoteCaller
+from symloop.runtime.subagents import CALLER, ON_STARTED_THREAD, Caller, RemoteCaller
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 
@@ -25,7 +25,7 @@ _ONLY_IF_IMPORTED = ("concurrent.futures.process", "multiprocessing.pool")
 
 _lock = threading.Lock()
 _wrapped_modules: set[str] = set()
-_variables: list[ContextVar[Any]] = []
+_variables: list[ContextVar[Any]] = [ON_STARTED_THREAD]
 
 _Values = dict[ContextVar[Any], Any]
 
@@ -80,7 +80,7 @@ def _wrap_start(cls: type[Any]) -> None:
     @functools.wraps(original)
     def start(self: Any) -> Any:
         if values := _current_values():
-            self.run = _CarriedInto(self.run, values)
+            self.run = _CarriedInto(self.run, values | {ON_STARTED_THREAD: True})
         return original(self)
 
     cls.start = start
@@ -104,6 +104,13 @@ def _wrap_submit(cls: type[Any], name: str) -> None:
 
 
 def _wrap_pools(module: Any) -> None:
+    original = module.Pool.__init__
+
+    @functools.wraps(original)
+    def start_workers(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        _CarriedInto(original, dict.fromkeys(_current_values()))(self, *args, **kwargs)
+
+    module.Pool.__init__ = start_workers
     for name in _POOL_METHODS:
         _wrap_submit(module.Pool, name)  # `ThreadPool` inherits them.
 

@@ -122,7 +122,7 @@ async def test_resuming_a_session_that_does_not_exist_creates_nothing(sim, sqlit
 async def test_a_changed_agent_goes_on_in_a_new_epoch_and_the_miss_is_named(sim, change, cause):
     sim.script = lambda request: Reply("Fine.", thinking="Hm.")
     seen = []
-    agent = agent_on(sim, options=THINKING, store=MemoryStore(), subscribers=[seen.append])
+    agent = agent_on(sim, "claude-sonnet-5", options=THINKING, store=MemoryStore(), subscribers=[seen.append])
     await agent.run("One", session="s")
     result = await agent.replace(**change).run("Two", session="s")
     await agent.replace(**change).run("Three", session="s")

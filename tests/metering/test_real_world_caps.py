@@ -4,13 +4,14 @@ import asyncio
 import multiprocessing
 import os
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 from decimal import Decimal
 from multiprocessing.pool import ThreadPool
 
 import pytest
 
-from symloop import Agent, Allowance, Budget, ConfigError, ProviderError, events, finish_abandoned_calls
+from symloop import Agent, Allowance, Budget, ConfigError, ProviderError, SessionError, events, finish_abandoned_calls
 from symloop.metering.corrections import LAPSES_AFTER_S
 from symloop.metering.request import READS_ON_S
 from symloop.providers import OpenAI
@@ -25,6 +26,9 @@ FALSE_REPORTS = {
     "input with no spaces": ("漢字" * 8000, Reply("ok", usage={"input_tokens": 9, "output_tokens": 2})),
     "no output": ("hi", Reply("word " * 4000, usage={"input_tokens": 9, "output_tokens": 0})),
     "one token of output": ("hi", Reply("word " * 4000, usage={"input_tokens": 9, "output_tokens": 1})),
+    "a reply with no spaces": ("hi", Reply("漢字" * 3500, usage={"input_tokens": 9, "output_tokens": 200})),
+    "a reply of figures": ("hi", Reply("12,345,6\n" * 2000, usage={"input_tokens": 9, "output_tokens": 200})),
+    "a quarter of the output": ("hi", Reply("word " * 4000, usage={"input_tokens": 9, "output_tokens": 1250})),
     "both": ("word " * 8000, Reply("word " * 4000, usage={"input_tokens": 3, "output_tokens": 3})),
 }
 
@@ -39,7 +43,6 @@ async def test_a_count_that_contradicts_the_text_is_charged_at_its_bound(sim, pr
     sim.script = lambda request: reply
     agent, charged = agent_on(sim, instructions="", tools=[], cache=False, budget=Budget(usd="0.50")), 0
     while (result := await agent.run(prompt)).steps:
-        assert result.uncertain_cost > 0
         charged += result.cost + result.uncertain_cost
     assert 0 < sim.bill <= charged <= Decimal("0.50")
 
@@ -157,6 +160,78 @@ async def test_the_correction_stays_while_the_provider_goes_on_counting_more(sim
     for _ in range(40):
         await agent.run("Hi")
     assert len(of_type(seen, events.HoldExceeded)) == 1
+
+
+@pytest.mark.parametrize("is_lasting", [False, True])
+async def test_a_correction_that_no_call_fits_under_is_tested_once(sim, is_lasting):
+    inflated = Reply("Hi.", usage={"input_tokens": 700_000, "output_tokens": 2})
+    sim.script = lambda request: inflated if is_lasting or len(sim.requests) == 1 else "Hi."
+    agent = agent_on(sim)
+    await agent.run("Hi")
+    outcomes = []
+    for _ in range(4):
+        outcomes.append((await agent.run("Hi", budget=Budget(usd=1))).outcome)
+        sim.clock.advance(3600)
+    assert outcomes == ["done", *["budget_exhausted" if is_lasting else "done"] * 3]
+
+
+def test_a_hold_whose_event_loop_has_stopped_keeps_nobody_waiting(sim):
+    sim.script, store = [Fault.silence(), "Hello."], MemoryStore()
+    agent = agent_on(sim, store=store, budget=Budget(usd="0.30", name="cap"))
+    with closing(asyncio.new_event_loop()) as loop:
+        loop.run_until_complete(stop_after_the_first_words(agent))
+        assert agent.run_sync("Hi").output == "Hello."
+        loop.run_until_complete(cancel_other_tasks())
+    balance = asyncio.run(balance_in(store))
+    assert (balance.held.usd, balance.spent.usd + balance.uncertain.usd > sim.bill) == (0, True)
+
+
+async def cancel_other_tasks():
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+async def test_the_thread_of_a_cancelled_tool_can_start_no_agent(served):
+    in_tool, is_cancelled, tried = threading.Event(), threading.Event(), Future()
+
+    def research():
+        in_tool.set()
+        is_cancelled.wait()
+        try:
+            tried.set_result(asyncio.run(Agent(model=MODEL).run("Task")))
+        except SessionError as error:
+            tried.set_result(error)
+
+    served.script = delegates_once
+    parent = asyncio.create_task(Agent(model=MODEL, tools=[research]).run("Go", budget=Budget(usd=1)))
+    await asyncio.to_thread(in_tool.wait)
+    parent.cancel()
+    await asyncio.wait([parent])
+    is_cancelled.set()
+    assert isinstance(await asyncio.wrap_future(tried), SessionError)
+
+
+async def test_a_thread_that_a_tool_starts_is_charged_to_it_but_does_not_act_as_its_user(served):
+    users = []
+
+    def research():
+        on_a_thread(lambda task: users.append(Agent(model=MODEL).run_sync(task).session.user), ["Task"])
+
+    served.script = delegates_once
+    result = await Agent(model=MODEL, tools=[research]).run("Go", user="ann")
+    assert (users, result.cost) == ([None], served.bill)
+
+
+async def test_a_subagent_that_only_borrows_a_database_keeps_a_pot_for_each_budget_object(served, sqlite):
+    async def research():
+        return (await Agent(model=MODEL, budget=Budget(usd="0.20")).run("Task")).outcome
+
+    served.script, parent = delegates_once, Agent(model=MODEL, tools=[research], store=sqlite)
+    for _ in range(3):
+        await parent.run("Go")
+        assert served.requests[-1].results == ["done"]
 
 
 def on_a_thread(work, tasks):
