@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,9 @@ UPLOAD_TIMEOUT_S = 300.0
 STALLED_CLIENT_S = 30.0
 """A client that takes none of its response for this long is cut off."""
 
+_MOST_QUOTES_PER_VALUE = 4
+_COLLECT_AFTER_FAILED_BYTES = 16 * 2**20
+
 
 def check_count(count: int, limit: int, what: str) -> None:
     """Raise a 413 if a request has more of something than it may."""
@@ -40,8 +44,9 @@ def check_json_values(body: bytes) -> None:
     if _punctuation(body) <= MAX_JSON_VALUES:
         return
     # Punctuation inside strings does not count. Without the escapes, every second quote opens a string.
-    parts = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * MAX_JSON_VALUES)
-    if _punctuation(b"".join(parts[::2])) > MAX_JSON_VALUES or b'"' in parts[-1]:
+    plain = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    has_too_many_strings = plain.count(b'"') > _MOST_QUOTES_PER_VALUE * MAX_JSON_VALUES
+    if has_too_many_strings or _punctuation(b"".join(plain.split(b'"')[::2])) > MAX_JSON_VALUES:
         raise Problem(
             413,
             f"The body has over {MAX_JSON_VALUES:,} JSON values. "
@@ -59,7 +64,7 @@ class InFlight:
 
     def __init__(self) -> None:
         self._by_user = Counter[str]()
-        self._total = 0
+        self._total = self._failed_bytes = 0
 
     @contextmanager
     def request(self, user: str) -> Iterator[Callable[[int], None]]:
@@ -80,8 +85,21 @@ class InFlight:
         add(REQUEST_OVERHEAD_BYTES)
         try:
             yield add
+        except BaseException:
+            self._note_failure(counted)
+            raise
         finally:
             self._total -= counted
             self._by_user[user] -= counted
             if not self._by_user[user]:
                 del self._by_user[user]
+
+    def _note_failure(self, size: int) -> None:
+        """An error's traceback can keep its request in a reference cycle, which only the garbage collector frees.
+
+        That runs after a number of objects and not of bytes, so gigabytes of large requests could pile up before it.
+        """
+        self._failed_bytes += size
+        if self._failed_bytes > _COLLECT_AFTER_FAILED_BYTES:
+            self._failed_bytes = 0
+            gc.collect()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -91,6 +92,7 @@ async def serve(
     try:
         async with server.service.running():
             await on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+            gc.freeze()  # What is loaded by now stays for good, and need not slow down each garbage collection.
             await server.serve([listener])
     finally:
         await server.service.store.close()

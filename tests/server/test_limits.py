@@ -1,6 +1,7 @@
 """No request, and no user, can take the server's memory or stall the others."""
 
 import asyncio
+import gc
 import json
 
 import pytest
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from symloop import ConfigError
 from symloop.server import create_app, limits
 from symloop.server.problems import Problem
+from symloop.session import Session
 from symloop.simulator import Call
-from tests.server.kit import ORDER_TOOL, as_user, asking, in_process, on
+from tests.server.kit import ADMIN, ORDER_TOOL, as_user, asking, in_process, on
 from tests.server.served import Plain
 
 TEXT = {"type": "text", "text": "a"}
@@ -58,6 +60,14 @@ async def test_bytes_in_flight_are_limited_for_each_user_and_in_all(site, sim, t
     (tmp_path / "go").touch()
     await asyncio.gather(*running)
     assert [(await site.ask(text, model="shop")).status_code for text in ("a " * 25_000, "Hello")] == [429, 200]
+
+
+async def test_refused_requests_do_not_pile_up_in_memory(site, monkeypatch):
+    monkeypatch.setattr(limits, "_COLLECT_AFTER_FAILED_BYTES", 2**21)
+    await site.put("/api/budgets/user-daily", json={"usd": 0}, headers=ADMIN)
+    for number in range(6):
+        assert (await site.ask("word " * 200_000, user="refused", session=f"talk-{number}")).status_code == 402
+    assert sum(type(each) is Session and each.user == "refused" for each in gc.get_objects()) <= 2
 
 
 async def test_a_body_that_never_ends_is_given_up(site, monkeypatch):
