@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from symloop.cache.markers import Markers
@@ -10,6 +11,7 @@ from symloop.cache.outline import Outline
 from symloop.models import Rules, ttl_seconds
 
 _MAX_ENTRIES = 8
+_BY_LAST_USE = attrgetter("used_at", "index")
 
 
 class Entry(NamedTuple):
@@ -58,5 +60,5 @@ def entries_after(before: Sequence[Entry], markers: Markers, *, hit: Entry | Non
             entries[index] = Entry(index, ttl, now)
         elif index in entries:
             entries[index] = Entry(index, entries[index].ttl, now)
-    latest = sorted(entries.values(), key=lambda entry: (entry.used_at, entry.index))[-_MAX_ENTRIES:]
+    latest = sorted(entries.values(), key=_BY_LAST_USE)[-_MAX_ENTRIES:]
     return tuple(sorted(latest))

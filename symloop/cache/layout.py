@@ -103,12 +103,12 @@ class Layout:
     @property
     def markable(self) -> Sequence[Block]:
         """The blocks that can carry a marker."""
-        return self._before(self._outline.markable, self._length)
+        return self._within(self._outline.markable)
 
     @property
     def turns(self) -> Sequence[Block]:
         """The first block of each of the user's messages."""
-        return self._before(self._outline.turns, self._length)
+        return self._within(self._outline.turns)
 
     @property
     def tail(self) -> Block | None:
@@ -140,7 +140,7 @@ class Layout:
 
     def markable_before(self, index: int) -> Block | None:
         """The last block before this index that can carry a marker."""
-        count = bisect_left(self._outline.markable, index, key=_INDEX)
+        count = _count_before(self._outline.markable, index)
         return self._outline.markable[count - 1] if count else None
 
     def boundaries(self, start: int = 0) -> Sequence[Block]:
@@ -168,6 +168,11 @@ class Layout:
         """A layout that stays as it is when the conversation goes on."""
         return replace(self, _outline=self._outline.copy())
 
-    @staticmethod
-    def _before(blocks: list[Block], index: int) -> Blocks:
-        return Blocks(blocks, 0, bisect_left(blocks, index, key=_INDEX))
+    def _within(self, blocks: list[Block]) -> Blocks:
+        return Blocks(blocks, 0, _count_before(blocks, self._length))
+
+
+def _count_before(blocks: list[Block], index: int) -> int:
+    if not blocks or blocks[-1].index < index:  # Nearly every question is about the end of the request.
+        return len(blocks)
+    return bisect_left(blocks, index, key=_INDEX)
