@@ -116,6 +116,11 @@ class Bench:
             columns = {"USD": lambda name, p=protocol: float(self.measure("once", name, p, 64)[1].bill)}
             self.table(f"Simulated bill of 64 iterations, {protocol}", columns, ["symloop"], FRAMEWORKS[protocol])
 
+    def long(self, protocols):
+        columns = {"USD": lambda name: float(self.measure("long", name, protocols[0], 300, 6000)[1].bill)}
+        peers = ["langchain", "langchain_editing"]
+        self.table("Simulated bill of 300 steps with 6 KB results", columns, ["symloop", "symloop_trim"], peers)
+
     def overshoot(self, protocols):
         def spent_percent(name):
             return 100 * self.measure("limited", name, protocols[0], TOKEN_LIMIT, 50)[1].billed_tokens / TOKEN_LIMIT
@@ -133,7 +138,7 @@ def _seconds(command):
 
 
 if __name__ == "__main__":
-    tables = ["cpu", "growth", "stream", "memory", "start", "bill", "overshoot"]
+    tables = ["cpu", "growth", "stream", "memory", "start", "bill", "long", "overshoot"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--protocols", nargs="+", choices=list(FRAMEWORKS), default=list(FRAMEWORKS))

@@ -40,6 +40,10 @@ def symloop_sqlite(protocol):
     return run
 
 
+def symloop_trim(protocol):
+    return symloop(protocol, trim=True)
+
+
 def tool_runner(protocol):
     import anthropic
 
@@ -79,7 +83,7 @@ def pydantic_ai(protocol, token_limit=None):
     return run
 
 
-def langchain(protocol):
+def langchain(protocol, first_middleware=()):
     from langchain.agents import create_agent
     from langchain_core.tools import tool
 
@@ -95,13 +99,20 @@ def langchain(protocol):
         model = ChatOpenAI(model=MODELS[protocol], max_tokens=MAX_OUTPUT_TOKENS, use_responses_api=protocol == "openai")
         middleware = []
     tools = [tool(function, parse_docstring=True) for function in TOOLS]
-    agent = create_agent(model, tools, system_prompt=INSTRUCTIONS, middleware=middleware)
+    agent = create_agent(model, tools, system_prompt=INSTRUCTIONS, middleware=[*first_middleware, *middleware])
 
     async def run(prompt):
         state = await agent.ainvoke({"messages": [("user", prompt)]}, {"recursion_limit": 4 * MAX_STEPS})
         return state["messages"][-1].text
 
     return run
+
+
+def langchain_editing(protocol):
+    """Its defaults: above 100,000 tokens, clear all but the last three results."""
+    from langchain.agents.middleware import ContextEditingMiddleware
+
+    return langchain(protocol, [ContextEditingMiddleware()])
 
 
 def agno(protocol):

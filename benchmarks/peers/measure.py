@@ -73,6 +73,11 @@ async def once(make, requests):
     await converse(make(), requests)
 
 
+async def long(make, requests, result_chars):
+    workload.result_chars = result_chars
+    await converse(make(), requests)
+
+
 async def limited(make, tokens, conversations):
     run = make(token_limit=tokens)
     await asyncio.gather(*(run(workload.prompt(1000, number)) for number in range(conversations)))

@@ -8,6 +8,7 @@ INSTRUCTIONS = ("You keep the records of a warehouse. Look things up before you 
 on_last_call = None
 """Set to an async function to hold each conversation in its last tool call."""
 calls = 0
+result_chars = 2048
 
 
 def _make_tool(number):
@@ -22,7 +23,7 @@ def _make_tool(number):
         calls += 1
         if on_last_call and not remaining:
             await on_last_call()
-        return (f"Register {number}, entry {query}: twelve pallets, checked and shelved.\n" * 40)[:2048]
+        return (f"Register {number}, entry {query}: twelve pallets, checked and shelved.\n" * 120)[:result_chars]
 
     look_up.__name__ = look_up.__qualname__ = f"look_up_{number}"
     return look_up

@@ -2,7 +2,7 @@ from decimal import Decimal
 
 import pytest
 
-from symloop import ToolError, demo
+from symloop import ToolError, demo, demo_scenes
 from symloop.cache import find_strategy, strategy_names
 
 
@@ -15,11 +15,15 @@ def test_the_ladder_costs_a_third_of_sticky_and_every_cost_is_the_simulators_bil
     for trial in trials.values():
         assert (trial["outcome"], trial["steps"], trial["cost_usd"]) == ("done", 64, trial["bill_usd"])
         assert (trial["ledger"]["ok"], trial["ledger"]["whole"], trial["ledger"]["entries"]) == (True, True, 128)
+    scenes = {name: [Decimal(bill) for bill in bills.values()] for name, bills in report["scenes"].items()}
+    assert all(ours < Decimal("0.9") * min(others) for *others, ours in scenes.values())
+    assert scenes["shared_cap"][1] <= 1 < scenes["shared_cap"][0]
     assert [path.name for path in project.iterdir()] == ["shop.py"]
 
 
 def test_the_table_says_that_it_is_simulated(cli, monkeypatch):
     monkeypatch.setattr(demo, "ITERATIONS", 4)
+    monkeypatch.setattr(demo_scenes, "LONG_RUN_STEPS", 4)
     printed = cli("demo")
     assert printed.code == 0
     for part in ("Simulated", "cache reads", "adaptive *", "equals the simulator's own bill", "verified: 48 signed"):

@@ -28,7 +28,6 @@ FALSE_REPORTS = {
     "one token of output": ("hi", Reply("word " * 4000, usage={"input_tokens": 9, "output_tokens": 1})),
     "a reply with no spaces": ("hi", Reply("漢字" * 3500, usage={"input_tokens": 9, "output_tokens": 200})),
     "a reply of figures": ("hi", Reply("12,345,6\n" * 2000, usage={"input_tokens": 9, "output_tokens": 200})),
-    "a quarter of the output": ("hi", Reply("word " * 4000, usage={"input_tokens": 9, "output_tokens": 1250})),
     "both": ("word " * 8000, Reply("word " * 4000, usage={"input_tokens": 3, "output_tokens": 3})),
 }
 
@@ -47,8 +46,9 @@ async def test_a_count_that_contradicts_the_text_is_charged_at_its_bound(sim, pr
     assert 0 < sim.bill <= charged <= Decimal("0.50")
 
 
-async def test_only_the_side_that_is_false_is_uncertain(sim):
-    sim.script = [Reply("word " * 4000, usage={"input_tokens": 2000, "output_tokens": 0})]
+@pytest.mark.parametrize("reported", [0, 1250], ids=["none", "a quarter"])
+async def test_only_the_side_that_is_false_is_uncertain(sim, reported):
+    sim.script = [Reply("word " * 4000, usage={"input_tokens": 2000, "output_tokens": reported})]
     result = await agent_on(sim).run("Hi")
     assert (result.cost, result.uncertain_cost) == (Decimal("0.004"), Decimal("0.16"))
 
