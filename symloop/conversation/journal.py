@@ -5,17 +5,19 @@ from __future__ import annotations
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
 from symloop.conversation.live import exclusively, key_of, live
+from symloop.errors import StoreError
 from symloop.messages import json_bytes
 from symloop.session import Compaction, Session, decode, encode
 from symloop.store import Append, Lease, SessionInfo, SessionSummary, Store
 
 T = TypeVar("T")
 
+SAVE_WITHIN_S = 0.01
 MAX_UNCUT_CHARS = 16_000_000
 """How much of the tool output that was cut for the model a stored session also keeps in memory."""
 
@@ -31,6 +33,8 @@ class Journal:
         self._saving = asyncio.Lock()
         self._length_at_start = session.length
         self._was_taken_back = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._late_save: asyncio.Task[None] | None = None
         self.is_provisional = False
         """Set this, and what is added is taken back at the end, unless something has been saved by then."""
 
@@ -47,8 +51,16 @@ class Journal:
             async with self._saving:  # Results that finish during a write share the next one.
                 await self.save_with(self._append)
 
+    def save_soon(self) -> None:
+        """Save with the next write, which costs no transaction of its own, unless that is slow in coming."""
+        if self._lease and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(SAVE_WITHIN_S, self._save_late)
+
     async def save_with(self, write: Callable[[Append | None], Awaitable[T]]) -> T:
         """Save what has been added as a part of another write to the store."""
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
         unsaved = self._unsaved()
         written = await write(unsaved)
         self.is_provisional = False
@@ -73,10 +85,19 @@ class Journal:
         self.take_back_if_provisional()
         if lease := self._lease:
             try:
+                if self._late_save:
+                    await self._late_save
                 await self.save_with(partial(self._release, lease))
             finally:
                 if self._lease:
                     await self._release(lease, None)
+
+    def _save_late(self) -> None:
+        async def save() -> None:
+            with suppress(StoreError):  # The next write tries again, and has a caller to tell.
+                await self.save()
+
+        self._late_save = asyncio.create_task(save())
 
     async def _release(self, lease: Lease, unsaved: Append | None) -> None:
         self._lease = None

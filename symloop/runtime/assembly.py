@@ -100,6 +100,7 @@ async def new_run(
         reporter=reporter,
         budgets=budgets,
         scope=scope,
+        on_save=start.on_save,
         parent=parent,
     )
 

@@ -82,6 +82,8 @@ async def execute(
                 reader=reader,
             )
             await team.take_over(run, began.agents)
+            if start.on_save:
+                in_use.push_async_callback(_save_for_caller, run)
             is_kept_open = settings.keep_open and is_findable
             try:
                 with state.running(reader, is_kept_open=is_kept_open):
@@ -94,8 +96,9 @@ async def execute(
                     )
                     resume.open_run(run, start, prompt=prompt, began=began)
                     outcome = await _drive(run, team, start)
-            except BaseException:
-                if run.tool_activity.finishing:  # The caller goes now. The session stays in use until they are done.
+            except BaseException as error:
+                # The caller goes now. The session stays in use until what must not be cut short is done.
+                if run.tool_activity.finishing or (start.on_save and isinstance(error, asyncio.CancelledError)):
                     finish_in_background(run, in_use.pop_all())
                 raise
             was_refused = outcome is Outcome.BUDGET_EXHAUSTED and journal.take_back_if_provisional()
@@ -118,6 +121,11 @@ async def execute(
         if run:
             run.has_ended = not run.tool_activity.finishing  # Until then, their sub-agents are charged to this run.
             run.reporter.close_stream()
+
+
+async def _save_for_caller(run: Run) -> None:
+    if not run.conversation.journal.take_back_if_provisional():
+        await run.hand_to_caller()
 
 
 async def _drive(run: Run, team: Team, start: Start) -> Outcome:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from symloop.config.inputs import MAX_TEXT_CHARS, Parts
 from symloop.errors import ConfigError, SessionError
-from symloop.messages import Message, Stop, ToolResult
+from symloop.messages import Message, Stop, Text, ToolResult, clean
 from symloop.runtime.rejections import set_aside_refused
 from symloop.runtime.run import Run
 from symloop.runtime.start import Decisions, Start
@@ -38,7 +38,10 @@ def add_results(run: Run, results: list[ToolResult]) -> None:
     if len(set(given) & expected) < len(given):
         raise SessionError(f"Results came for calls {given}, but those that wait for one are {sorted(expected)}.")
     for result in results:  # The caller has chosen what the model should see, so only a prompt's limit applies.
-        session.append(with_capped_text(result, result.text, MAX_TEXT_CHARS))
+        texts = [part.text for part in result.content if isinstance(part, Text)]
+        is_sendable = result.content and all(text.strip() and text == clean(text) for text in texts)
+        fits = sum(map(len, texts)) <= MAX_TEXT_CHARS
+        session.append(result if is_sendable and fits else with_capped_text(result, result.text, MAX_TEXT_CHARS))
 
 
 def add_prompt(run: Run, prompt: Parts) -> None:

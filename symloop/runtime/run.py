@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any, Generic
@@ -76,6 +77,7 @@ class Run(Generic[Deps, Output]):
     reporter: Reporter
     budgets: RunBudgets
     scope: Scope
+    on_save: Callable[[Session], object] | None = None
     allowed_tools: frozenset[str] | None = None
     """The only tools that the model may call, if `use` has chosen some."""
     tool_activity: ToolActivity = field(default_factory=ToolActivity)
@@ -149,6 +151,11 @@ class Run(Generic[Deps, Output]):
     async def save(self) -> None:
         """Save what has been added to the session now, instead of with the next model call."""
         await self.conversation.save()
+
+    async def hand_to_caller(self) -> None:
+        """Give the session to the caller's `on_save`, if there is one."""
+        if self.on_save and inspect.isawaitable(saving := self.on_save(self.session)):
+            await saving
 
     def lineage(self) -> list[Run[Any, Any]]:
         """This run, its parent, and so on up to the one that no tool started."""

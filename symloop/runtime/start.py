@@ -39,6 +39,8 @@ class RunOptions(TypedDict, Generic[Deps], total=False):
     """Names this submission within its session. Sent twice, even to two processes, the prompt is run once."""
     keep_unsent: bool
     """With False, a run that ends before its first model call, as when a budget refuses it, stores nothing."""
+    on_save: Callable[[Session], object] | None
+    """Writes the session to your own database: before approved calls start, and at the end, however the run ends."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -54,6 +56,7 @@ class Start:
     tags: Mapping[str, str] | None = None
     idempotency_key: str | None = None
     keep_unsent: bool = True
+    on_save: Callable[[Session], object] | None = None
     approvals: Decisions | None = None
 
     run_id: str | None = None

@@ -37,6 +37,8 @@ async def answer_open_calls(run: Run, run_tool: RunTool) -> Outcome | None:
     was_approved, run.tool_activity.is_approved = run.tool_activity.is_approved, False
     await run.reporter.wait_for_readers()
     await run.save()  # Saved first, a yes cannot be used again after a crash.
+    if was_approved:
+        await run.hand_to_caller()
     max_chars = _max_chars_for_each(run, len(calls))
     for batch in _batches(run, calls):
         if run.conversation.safety_stop:
@@ -175,7 +177,12 @@ async def _answer(run: Run, call: ToolCall, run_tool: RunTool, max_chars: int) -
             run.conversation.safety_stop = error
     run.session.append(result)
     run.tool_activity.running.remove(call.id)
-    await run.save()
+    tool = run.conversation.tools.get(call.name)
+    is_watched = run.reporter.reader or run.settings.subscribers
+    if run.session.open_calls or is_watched or (tool and (tool.approval or tool.finish_on_cancel)):
+        await run.save()
+    else:
+        run.conversation.journal.save_soon()  # The next call's reservation is about to be written.
     run.reporter.emit(events.ToolFinished, call, result, exception, clock.now() - started_at)
 
 

@@ -75,7 +75,7 @@ async def test_a_filtered_prompt_is_an_error_and_leaves_the_history_as_it_was(si
         await agent.run("ZEBRA", session=session)
     assert session.messages == before
     await agent.run("Next", session=session)
-    assert sim.requests[-2].read_tokens == sim.requests[1].input_tokens
+    assert sim.requests[-2].read_tokens == sim.requests[1].read_tokens + sim.requests[1].write_tokens
 
 
 async def test_a_screenshot_agent_loses_its_oldest_images_and_never_the_newest(sim):
@@ -204,7 +204,7 @@ async def test_a_refused_keep_alive_is_sent_again_at_once_with_one_token():
 
 
 async def test_a_tool_that_no_provider_would_take_is_left_out_and_named(sim):
-    unusable = {"name": "odd", "input_schema": {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}}
+    unusable = {"name": "odd", "input_schema": {"type": "string"}}
     result = await agent_on(sim, tools=[lookup, unusable]).run("Go")
     assert sim.requests[0].tools == ["lookup"]
     assert [notice.code for notice in result.notices] == ["tool_left_out:odd"]
