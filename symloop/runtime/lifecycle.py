@@ -125,7 +125,7 @@ async def execute(
 
 async def _save_for_caller(run: Run) -> None:
     if not run.conversation.journal.take_back_if_provisional():
-        await run.hand_to_caller()
+        await asyncio.shield(run.hand_to_caller())
 
 
 async def _drive(run: Run, team: Team, start: Start) -> Outcome:

@@ -25,7 +25,7 @@ async def test_a_session_from_json_has_lost_nothing_and_reads_its_cache(sim, sql
     agent = agent_on(sim, store=sqlite if has_store else None)
     first = (await agent.run(["Where is it?", Media(png(9, 9))], user="ann")).session
     copy = Session.from_json(first.to_json())
-    assert (copy.id, copy.user, copy.log, copy.to_json()) == (first.id, "ann", first.log, first.to_json())
+    assert (copy.user, copy.messages, copy.cost, copy.to_json()) == ("ann", first.messages, sim.bill, first.to_json())
     assert (await agent.run("Thanks", session=copy)).misses == ()
     assert_each_reads_the_last(sim.requests)
 
