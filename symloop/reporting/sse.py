@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing
 
 from symloop import events
 from symloop.errors import SymloopError
@@ -23,6 +24,8 @@ CHAT_EVENTS = (
 """What a chat shows. The other events carry tool results, reasoning or budgets, which not every user should see."""
 # Proxies close a connection that has been silent for about a minute.
 PING_EVERY_S = 15
+# A client that has stopped reading soon stops the run too.
+_FRAMES_AHEAD = 8
 
 
 async def server_sent_events(
@@ -32,27 +35,42 @@ async def server_sent_events(
 
     `kinds` chooses the events, and `[events.Event]` gives all. If the run fails, the last event is `run_failed`.
     """
-    wanted, run_id = tuple(kinds), ""
-    upcoming = asyncio.ensure_future(anext(stream, None))
+    frames: asyncio.Queue[str | None] = asyncio.Queue(_FRAMES_AHEAD)
+    reading, pinging = asyncio.create_task(_read(stream, tuple(kinds), frames)), asyncio.create_task(_ping(frames))
     try:
-        while True:
-            if not (await asyncio.wait([upcoming], timeout=PING_EVERY_S))[0]:
-                yield ": ping\n\n"
-                continue
-            if (event := upcoming.result()) is None:
-                return
-            run_id = event.run_id
-            if isinstance(event, wanted) and not isinstance(event, events.RunFailed):
-                yield _frame(event)
-            upcoming = asyncio.ensure_future(anext(stream, None))
-    except Exception as error:  # The response has begun, so its status can no longer say this.
-        yield _frame(events.RunFailed(run_id, error))
-        if not isinstance(error, SymloopError):
-            raise
-        log("warning", "stream_failed", run_id=run_id, error=type(error).__name__)
+        while (frame := await frames.get()) is not None:
+            yield frame
+        if error := await reading:
+            raise error
     finally:
-        # Cancelling the read closes the stream too, and does so even if this task is not allowed to wait for it.
-        await (asyncio.wait([upcoming]) if upcoming.cancel() else stream.aclose())
+        pinging.cancel()
+        reading.cancel()  # This cancels the run, even if the server lets this task wait for nothing more.
+        await asyncio.wait([reading, pinging])
+
+
+async def _read(
+    stream: AsyncGenerator[events.Event], kinds: tuple[type[events.Event], ...], frames: asyncio.Queue[str | None]
+) -> Exception | None:
+    """Queue the stream's frames, and then None. Returns an error that is a fault in the application."""
+    run_id, fault = "", None
+    try:
+        async with aclosing(stream):
+            async for event in stream:
+                run_id = event.run_id
+                if isinstance(event, kinds) and not isinstance(event, events.RunFailed):
+                    await frames.put(_frame(event))
+    except Exception as error:  # The response has begun, so its status can no longer say this.
+        log("warning", "stream_failed", run_id=run_id, error=type(error).__name__)
+        await frames.put(_frame(events.RunFailed(run_id, error)))
+        fault = None if isinstance(error, SymloopError) else error
+    await frames.put(None)
+    return fault
+
+
+async def _ping(frames: asyncio.Queue[str | None]) -> None:
+    while True:
+        await asyncio.sleep(PING_EVERY_S)
+        await frames.put(": ping\n\n")
 
 
 def _frame(event: events.Event) -> str:

@@ -52,7 +52,8 @@ class Recovery:
 
     def _guesses_for(self, error: ProviderError) -> Iterator[Guess]:
         session = self._run.session
-        has_new_prompt = session.messages[-1] is self._run.prompt
+        last = session.messages[-1]  # A resumed run can also begin with a prompt, which an outage left unanswered.
+        has_new_prompt = last.role == "user" and not (self._run.steps or last.is_note or last.results)
         messages = reduce(VisibleMessages.edited, self.edits, session.messages)
         # A filter that has passed the history before most likely objects to the new prompt, unless this is a repeat.
         may_clear_all = not (has_new_prompt and session.last_step) or _was_last_prompt_rejected(session)
