@@ -19,10 +19,11 @@ from symloop.config import (
     Budgets,
     Settings,
     UserPrompt,
-    check_attributes,
     check_keywords,
+    check_subclass,
     read_parts,
     snapshot,
+    tool_methods
 )
 from symloop.conversation import Sessions, find_session, kept_open, live
 from symloop.errors import ConfigError, ToolError
@@ -47,7 +48,7 @@ from symloop.runtime import (
 from symloop.runtime.compiled import partial_answer
 from symloop.runtime.subagents import delegate_to
 from symloop.session import Session
-from symloop.tools import FunctionTool, Tool, ToolSettings, tool
+from symloop.tools import Tool, ToolSettings, tool
 from symloop.usage import Usage
 
 Deps = TypeVar("Deps", default=Any)
@@ -84,9 +85,7 @@ class Agent(Settings, Generic[Deps, Output]):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if taken := next((name for name in _declared_tools(cls) if hasattr(Agent, name)), None):
-            raise ConfigError(f'The tool method {taken} hides part of Agent. Rename it, and use @tool(name="{taken}").')
-        check_attributes(cls.__name__, _own_attributes(cls))
+        check_subclass(cls, Agent)
         for base in vars(cls).get("__orig_bases__", ()):
             if cls.output_type is str:
                 cls.output_type = _output_type_in(base)
@@ -282,7 +281,7 @@ class Agent(Settings, Generic[Deps, Output]):
             output_type = _output_type_in(state["__orig_class__"])
         settings = snapshot(self, output_type=output_type)
         if "_compiled" not in state or vars(state["_compiled"].settings) != vars(settings):
-            state["_compiled"] = CompiledAgent(settings, _tool_methods(self), state.setdefault("_learned", {}))
+            state["_compiled"] = CompiledAgent(settings, tool_methods(self, Agent), state.setdefault("_learned", {}))
         compiled: CompiledAgent = state["_compiled"]
         return compiled
 
@@ -294,30 +293,3 @@ def _output_type_in(annotation: Any) -> Any:
     """The `X` of `Agent[Deps, X]`, so that what a type checker is told also holds at run time. Otherwise `str`."""
     output = get_args(annotation)[-1] if get_origin(annotation) is Agent else str
     return str if output is Any or isinstance(output, TypeVar) else output
-
-
-def _members(cls: type[Agent[Any, Any]]) -> list[tuple[str, Any]]:
-    return [member for base in reversed(cls.__mro__) if base not in Agent.__mro__ for member in vars(base).items()]
-
-
-def _own_attributes(cls: type[Agent[Any, Any]]) -> dict[str, object]:
-    return {
-        name: value
-        for name, value in _members(cls)
-        if not (inspect.isfunction(value) or isinstance(value, Tool | staticmethod | classmethod))
-    }
-
-
-def _declared_tools(cls: type[Agent[Any, Any]]) -> dict[str, FunctionTool]:
-    return {name: value for name, value in _members(cls) if isinstance(value, FunctionTool)}
-
-
-def _tool_methods(agent: Agent[Any, Any]) -> list[Tool]:
-    """The agent's `@tool` methods. A plain method that overrides one stays a tool."""
-    declared = _declared_tools(type(agent))
-    current = {name: getattr(agent, name) for name in declared}
-    return [
-        value if isinstance(value, Tool) else declared[name].with_function(value)
-        for name, value in current.items()
-        if value is not None
-    ]

@@ -12,7 +12,8 @@ from symloop.config.settings import (
     name_of,
     snapshot,
 )
-from symloop.config.spelling import check_attributes, check_keywords
+from symloop.config.spelling import check_keywords
+from symloop.config.subclasses import check_subclass, tool_methods
 
 __all__ = [
     "MAX_TEXT_CHARS",
@@ -25,10 +26,11 @@ __all__ = [
     "Settings",
     "UserPrompt",
     "budgets_in",
-    "check_attributes",
     "check_keywords",
     "check_settings",
+    "check_subclass",
     "name_of",
     "read_parts",
     "snapshot",
+    "tool_methods",
 ]

@@ -6,7 +6,7 @@ import json
 from typing import NamedTuple
 
 from symloop.errors import SessionError, StoreError
-from symloop.session.encoding import decode, encode
+from symloop.session.encoding import encode, restore
 from symloop.session.records import Record
 
 FORMAT = 1
@@ -57,7 +57,7 @@ class PortableSession(NamedTuple):
 
 def _record(number: int, value: object) -> Record:
     try:
-        record: object = decode(json.dumps(value).encode())
+        record: object = restore(value)
     except StoreError:
         record = None
     if not isinstance(record, Record):
