@@ -23,7 +23,7 @@ from symloop.config import (
     check_subclass,
     read_parts,
     snapshot,
-    tool_methods
+    tool_methods,
 )
 from symloop.conversation import Sessions, find_session, kept_open, live
 from symloop.errors import ConfigError, ToolError

@@ -9,7 +9,7 @@ from symloop import Budget, ConfigError, Context, Finish, Handoff, Session, even
 from symloop.providers import Anthropic
 from symloop.simulator import Call, Reply
 from symloop.store import open_store
-from tests.kit import agent_on, assert_each_reads_the_last, looks_up, lookup, of_type
+from tests.kit import MODEL_ID, agent_on, assert_each_reads_the_last, looks_up, lookup, of_type
 
 
 async def test_steering_reaches_the_next_step_and_keeps_the_cache_and_the_budget(sim, sqlite):
@@ -97,7 +97,7 @@ async def test_a_tool_ends_the_run_with_an_output_that_a_resume_gives_again(sim,
     assert (await agent.run("Again", session="s")).output == Ticket(8)
 
 
-def team(sim, billing_budget=None, **settings):
+def team(sim, model_id=MODEL_ID, billing_budget=None, **settings):
     async def to_billing():
         return Handoff(billing, "They want a refund.")
 
@@ -105,18 +105,22 @@ def team(sim, billing_budget=None, **settings):
         return Handoff("triage")
 
     tools = [lookup, back, tool(lookup, name="refund", approval=True)]
-    billing = agent_on(sim, name="billing", instructions="Handle refunds. " * 400, tools=tools, budget=billing_budget)
-    return agent_on(sim, name="triage", tools=[to_billing], handoffs=[billing], **settings)
+    billing = agent_on(
+        sim, model_id, name="billing", instructions="Handle refunds. " * 400, tools=tools, budget=billing_budget
+    )
+    return agent_on(sim, model_id, name="triage", tools=[to_billing], handoffs=[billing], **settings)
 
 
-async def test_a_handoff_writes_the_cache_once_and_stays_under_the_budgets_of_both(sim, sqlite):
+@pytest.mark.parametrize(("model_id", "keeps_cache"), [(MODEL_ID, True), ("claude-sonnet-5", False)])
+async def test_a_handoff_loses_the_cache_once_at_most_and_stays_under_both_budgets(sim, sqlite, model_id, keeps_cache):
     sim.script, seen = [Call("to_billing"), Call("lookup", {"order": 1}), "Refunded.", "Welcome."], []
-    triage = team(sim, Budget(usd=2), budget=Budget(usd=1), store=sqlite, subscribers=[seen.append])
+    triage = team(sim, model_id, Budget(usd=2), budget=Budget(usd=1), store=sqlite, subscribers=[seen.append])
     result = await triage.run("Refund me", session="s")
     assert (result.output, result.agent, result.cost) == ("Refunded.", "billing", sim.bill)
     assert [(event.from_agent, event.to_agent) for event in of_type(seen, events.HandedOff)] == [("triage", "billing")]
     assert (await triage.run("Thanks", session="s")).agent == "billing"
     assert_each_reads_the_last(sim.requests[1:])
+    assert (sim.requests[1].read_tokens > 0) == keeps_cache
     after = sim.bill - sim.requests[0].cost
     assert {balance.spent.usd for balance in of_type(seen, events.CallFinished)[-1].balances} == {sim.bill, after}
     spent = {row.value: row.spent.usd for row in await open_store(sqlite).spend(by="agent")}
@@ -124,7 +128,7 @@ async def test_a_handoff_writes_the_cache_once_and_stays_under_the_budgets_of_bo
 
 
 async def test_a_handoff_cannot_escape_a_spent_budget(sim):
-    sim.script = lambda request: Call("to_billing" if "to_billing" in request.tools else "back")
+    sim.script = lambda request: Call("back" if request.step % 2 else "to_billing")
     result = await team(sim).run("Go", budget=Budget(usd="0.05"))
     assert (result.outcome, result.steps > 3) == ("budget_exhausted", True)
     assert sim.bill <= 0.05

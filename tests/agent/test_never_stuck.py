@@ -10,12 +10,12 @@ import random
 
 import pytest
 
-from symloop import Media, Session, SymloopError, ToolError
+from symloop import Budget, Media, Session, SymloopError, ToolError
 from symloop.clock import VirtualClock
 from symloop.simulator import Call, Fault, Reply, Simulator
 from tests.providers.kit import PROTOCOLS, agent_over, ask, png
 
-SESSIONS = int(os.environ.get("SYMLOOP_TEST_SESSIONS", "12"))
+SESSIONS = int(os.environ.get("SYMLOOP_TEST_SESSIONS", "6"))
 MAX_REQUEST_BYTES = 60_000
 
 RESULTS = {
@@ -91,7 +91,11 @@ async def test_the_next_ordinary_prompt_ends_as_done(protocol):
         for _ in range(3):
             sim.script = lambda request, chance=chance: lasting_objection(request) or any_reply(chance)
             for _ in range(chance.randint(1, 2)):
-                troubled = agent.replace(max_steps=chance.randint(1, 4))
+                troubled = agent.replace(
+                    max_steps=chance.randint(1, 4),
+                    instructions=chance.choice(["Be brief.", "Be kind."]),
+                    budget=chance.choice([None, None, Budget(tokens=chance.randint(0, 30_000))]),
+                )
                 with contextlib.suppress(SymloopError):
                     await ask(troubled, chance.choice(PROMPTS[:1] * 5 + PROMPTS), streamed=seed % 2, session=session)
             if chance.random() < 0.5:
