@@ -123,7 +123,7 @@ async def loops(scale):
         show("all live", live, best := min(live, batched))
         show("all batched", batched, best)
         show("max_wait_s=86400", await bill(takes_ten_steps, documents(count), **setting), best)
-        if HAS_PEER and not batch_s:
+        if HAS_PEER and hit_rate < 0.5:  # It batches every step, so elsewhere too it pays as "all batched".
             setting = {"tools": [lookup], "hit_rate": hit_rate, "anthropic_cache": True}
             show("pydantic-ai's batches", await peers_bill(takes_ten_steps, documents(count), **setting), best)
 

@@ -10,7 +10,7 @@ from symloop.budget import Balance, Exhausted
 from symloop.metering import Payer
 from symloop.money import NOTHING, Amount
 
-# Each run is allowed this much more than the dearest so far.
+# Each run is allowed this much more than it is expected to cost.
 _MARGIN = 1.25
 # A run's last call needs room for its worst case, which is worth about this many runs.
 _SPARE_RUNS = 3
@@ -24,9 +24,11 @@ class Cap:
     def __init__(self) -> None:
         self._balances: dict[str, Balance] | None = None
         self._reading = asyncio.Lock()
-        self._begun: set[Payer] = set()
+        self._begun: dict[Payer, Amount] = {}
+        """Each with what it had spent when it was last counted."""
         self._waiting: deque[tuple[Payer, asyncio.Future[None]]] = deque()
-        self._guess = self._dearest = NOTHING
+        self._guess = self._dearest = self._spent = NOTHING
+        self._whole_runs = 0
         self._cheapest_whole: Amount | None = None
         self._refusals = 0
         self._closed_by: Exhausted | None = None
@@ -54,7 +56,7 @@ class Cap:
 
     def go_on(self, payer: Payer) -> None:
         """Count a run that an earlier start of the job began. It need not ask."""
-        self._begun.add(payer)
+        self._begun[payer] = NOTHING
 
     def check_open(self, payer: Payer) -> None:
         """Raise `Exhausted` once no more runs are to begin."""
@@ -67,38 +69,45 @@ class Cap:
         if self._balances:
             self._balances.update((each.pot, each) for each in payer.balances if each.pot in self._balances)
             self._dearest, self._refusals = _larger(self._dearest, payer.spent), 0
+            if payer in self._begun:
+                self._spent = self._spent.plus(payer.spent.less(self._begun[payer]))
+                self._begun[payer] = payer.spent
 
     def refused(self, error: Exhausted, *, has_begun: bool) -> None:
         """Take note of a call that did not fit."""
         if self._balances and error.balance.pot in self._balances:
             self._refusals += 1
-            if has_begun or self._refusals >= _REFUSALS_TO_CLOSE:
+            is_nearly_spent = self._short_of(self._cheapest_whole or self._dearest, times=_SPARE_RUNS)
+            if (has_begun and is_nearly_spent) or self._refusals >= _REFUSALS_TO_CLOSE:
                 self._closed_by = error
 
     def ended(self, payer: Payer, *, is_whole: bool) -> None:
         """A run is over. `is_whole` says that it went from its prompt to an answer in this start of the job."""
-        if payer in self._begun:
-            self._begun.remove(payer)
-            self.paid(payer)
-            if is_whole:
-                cheapest = self._cheapest_whole or payer.spent
-                self._cheapest_whole = cheapest.less(cheapest.less(payer.spent))
+        if self._begun.pop(payer, None) is not None and is_whole:
+            self._whole_runs += 1
+            self._cheapest_whole = _smaller(self._cheapest_whole or payer.spent, payer.spent)
         self._admit()
 
     def _admit(self) -> None:
         while self._waiting and (self._closed_by or self._has_room()):
             payer, future = self._waiting.popleft()
             if not future.done():
-                self._begun.add(payer)
+                self._begun[payer] = NOTHING
                 future.set_result(None)
 
     def _has_room(self) -> bool:
         if self._begun:
-            each = self._dearest if self._cheapest_whole else _larger(self._dearest, self._guess)
-            return self._short_of(each, times=_MARGIN * (len(self._begun) + 1 + _SPARE_RUNS)) is None
+            return self._short_of(self._expected(), times=_MARGIN * (len(self._begun) + 1 + _SPARE_RUNS)) is None
         if self._cheapest_whole and (short := self._short_of(self._cheapest_whole, times=1)):
             self._closed_by = Exhausted(short, self._cheapest_whole)  # What is left would buy only a part of an answer.
         return True
+
+    def _expected(self) -> Amount:
+        """What a run costs. Short runs end first, so the mean also counts what the unfinished ones have spent."""
+        if not self._whole_runs:
+            return _larger(self._dearest, self._guess)
+        mean = Amount((self._spent.pico or 0) // self._whole_runs, self._spent.tokens // self._whole_runs)
+        return _smaller(mean, self._dearest)
 
     def _short_of(self, amount: Amount, *, times: float) -> Balance | None:
         """A pot that has less left than so many times this amount."""
@@ -116,3 +125,7 @@ def _limits(balance: Balance) -> Iterable[int | None]:
 
 def _larger(left: Amount, right: Amount) -> Amount:
     return left.plus(right.less(left))
+
+
+def _smaller(left: Amount, right: Amount) -> Amount:
+    return left.less(left.less(right))

@@ -29,6 +29,8 @@ class Input(NamedTuple):
     """As the file has it: text, a JSON value, or a row by its columns' names."""
     text: str
     """What the model is given."""
+    field: str | None
+    """The column or key that the text comes from, unless it is the whole value."""
 
 
 def read_inputs(path: str, field: str | None) -> Iterator[Input]:
@@ -39,8 +41,7 @@ def read_inputs(path: str, field: str | None) -> Iterator[Input]:
     read = {".csv": _rows, ".tsv": _rows, ".jsonl": _json_values, ".ndjson": _json_values}.get(suffix, _texts)
     try:
         with open(sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
-            for line, value in read(_lines(file), field):
-                yield Input(line, value, _text_of(value, field, line))
+            yield from _with_texts(read(_lines(file), field), field)
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror or error}.") from None
     except UnicodeDecodeError:
@@ -124,15 +125,19 @@ def _by_name(cells: list[str], names: list[str], line: int) -> dict[str, str]:
     return {name: cell for name, cell in zip(names, cells, strict=False) if name or cell}
 
 
-def _text_of(value: Any, field: str | None, line: int) -> str:
-    """The chosen field, or else the one called `prompt`, or the only one, or the whole value as JSON."""
-    fields = value if isinstance(value, dict) else {}
-    name = _find(field or _USUAL_FIELD, list(fields))
-    if field and name is None:
-        raise ConfigError(f"line {line} has no field {field!r}. It has {list(fields) or 'none'!r:.200}.")
-    if name is not None or len(fields) == 1:
-        value = fields[name if name is not None else next(iter(fields))]
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+def _with_texts(values: Iterator[tuple[int, Any]], field: str | None) -> Iterator[Input]:
+    """The first record settles which field is sent: the chosen one, or `prompt`, or the only one, or else all."""
+    is_settled = field is not None
+    for line, value in values:
+        names = list(value) if isinstance(value, dict) else []
+        if names and not is_settled:
+            field, is_settled = _find(_USUAL_FIELD, names) or (names[0] if len(names) == 1 else None), True
+        name = _find(field, names) if field else None
+        if field and name is None and not isinstance(value, str):
+            raise ConfigError(f"line {line} has no field {field!r}. It has {names or 'none'!r:.200}.")
+        sent = value if name is None else value[name]
+        text = sent if isinstance(sent, str) else "" if sent is None else json.dumps(sent, ensure_ascii=False)
+        yield Input(line, value, text, name)
 
 
 def _find(wanted: str, names: list[str]) -> str | None:

@@ -58,6 +58,8 @@ class TerminalJob:
         with tempfile.TemporaryFile("w+") as checked, redirect_stdout(sys.stderr):  # What tools print is no result.
             prompt_bytes = 0
             for each in read_inputs(path, field):
+                if not self._total and each.field and len(each.value) > 1:
+                    note(f"Only the field {each.field!r} of each input is sent.", "dim")
                 print(json.dumps(each), file=checked)
                 self._total += 1
                 prompt_bytes += len(f"{each.text}{self._instruction or ''}".encode(errors="replace"))

@@ -110,6 +110,19 @@ async def test_a_prompt_that_is_too_dear_for_the_cap_does_not_stop_the_others():
     assert outputs(results) == [None, *answers(3)]
 
 
+async def test_one_run_that_outgrows_the_cap_does_not_stop_the_others():
+    def lookup(order: int) -> str:
+        """Look up an order."""
+        return "Shipped. " * (50_000 if order else 1)
+
+    def script(request):
+        return "Done." if request.step else Call("lookup", {"order": int(request.prompt == "Huge")})
+
+    agent = agent_on(simulator(script), tools=[lookup], max_tool_output_chars=10**6)
+    results = await agent.run_many(["Small", "Huge", *["Small"] * 4], budget=Budget(usd="0.2"))
+    assert outputs(results) == ["Done.", None, *["Done."] * 4]
+
+
 class Invoice(BaseModel):
     number: int
 

@@ -81,7 +81,7 @@ def test_a_terminal_gets_a_bar_with_the_spend_and_the_time_left(terminal, orders
     ("name", "content", "field", "texts"),
     [
         ("a.txt", "\ufeffone\r\n \r\ntwo \u2028 halves\r\n", None, ["one", "two \u2028 halves"]),
-        ("a.jsonl", '"one"\n\n{"Prompt": "two", "id": 2}\n{"text": "three"}', None, ["one", "two", "three"]),
+        ("a.jsonl", '"one"\n\n{"Prompt": "two", "id": 2}\n{"prompt": "three"}', None, ["one", "two", "three"]),
         ("a.jsonl", '{"name": "Zoë", "age": NaN}', None, ['{"name": "Zoë", "age": null}']),
         ("a.CSV", '\ufeff\r\nid;text;\r\n1;"a; b\r\nc";\r\n;;\r\n2; d, e;\r\n', "Text", ["a; b\nc", "d, e"]),
         ("a.csv", "sep=|\nid|prompt\n1|one", None, ["one"]),
@@ -101,6 +101,7 @@ def test_files_are_read_as_people_and_programs_save_them(project, name, content,
     [
         ("a.txt", "café".encode("latin-1"), None, "not UTF-8"),
         ("a.txt", "one".encode("utf-16-le"), None, "not UTF-8"),
+        ("a.jsonl", b'{"id": 1, "prompt": "one"}\n{"id": 2}', None, "line 2 has no field 'prompt'"),
         ("a.json", b"[]", None, "JSON Lines"),
         ("a.csv", b"Orders\nid,prompt\n1,one", None, "line 2 has cells that do not match"),
         ("a.csv", b"Orders,\nid,prompt\n1,one", None, "line 2 has cells that do not match"),
