@@ -16,6 +16,7 @@ from statistics import median
 
 import anthropic
 import httpx2
+from aiohttp import web
 
 from symloop import Budget
 from symloop.meter import Meter
@@ -27,6 +28,8 @@ MODEL_ID = "claude-sonnet-5-6"
 STEPS_OF_SIZE = {"11 KB": 2, "400 KB": 330, "4 MB": 3300}
 ROUNDS, CALLS = 5, 20
 TOOLS = [{"name": "lookup", "description": "Look a key up.", "input_schema": {"type": "object"}}]
+LITELLM_DOWNLOADS = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
+CANNED = [sys.executable, "-m", "benchmarks.meter_cpu"]
 
 _conversations = count()
 
@@ -46,11 +49,24 @@ def requests(steps, *, length):
                 yield head | {"messages": messages.copy()}
 
 
-def canned(request):
-    usage = {"input_tokens": 3, "cache_read_input_tokens": len(request.content) // 5, "output_tokens": 20}
+def reply_to(content):
+    usage = {"input_tokens": 3, "cache_read_input_tokens": len(content) // 5, "output_tokens": 20}
     call = {"type": "tool_use", "id": "toolu_1", "name": "lookup", "input": {"key": 1}}
     reply = {"id": "msg_1", "type": "message", "role": "assistant", "model": MODEL_ID, "content": [call]}
-    return httpx2.Response(200, json=reply | {"stop_reason": "tool_use", "usage": usage})
+    return reply | {"stop_reason": "tool_use", "usage": usage}
+
+
+def canned(request):
+    return httpx2.Response(200, json=reply_to(request.content))
+
+
+def serve_canned(port):
+    async def answer(request):
+        return web.json_response(reply_to(await request.read()))
+
+    app = web.Application(client_max_size=2**25)
+    app.router.add_post("/v1/messages", answer)
+    web.run_app(app, host="127.0.0.1", port=port, access_log=None)
 
 
 def ms_per_call(client, bodies, runner):
@@ -74,24 +90,32 @@ def ms_per_call(client, bodies, runner):
 
 
 def meter_cpu():
-    print("CPU ms a call, with a budget, on a transport that does no I/O")
-    print(f"{'':<36}{'the SDK':>9}{'the meter adds':>16}")
-    transport, options = httpx2.MockTransport(canned), {"api_key": "key", "base_url": "http://provider.invalid"}
-    clients = {
-        "async": anthropic.AsyncAnthropic(http_client=httpx2.AsyncClient(transport=transport), **options),
-        "sync": anthropic.Anthropic(http_client=httpx2.Client(transport=transport), **options),
-    }
-    shapes = [(size, steps, CALLS + 1) for size, steps in STEPS_OF_SIZE.items()]
-    shapes += [(f"{size}, never seen before", steps, 1) for size, steps in list(STEPS_OF_SIZE.items())[:2]]
+    small, large, huge = ((size, steps, CALLS + 1) for size, steps in STEPS_OF_SIZE.items())
+    unseen = [(f"{size}, never seen before", steps, 1) for size, steps, _ in (small, large)]
+    with server(CANNED, {}) as (_, http):
+        options = {"api_key": "key", "base_url": str(http.base_url)}
+        clients = anthropic.AsyncAnthropic(**options), anthropic.Anthropic(**options)
+        compare("CPU ms a call, on loopback", clients, [small, large, huge, *unseen])
+    transport = httpx2.MockTransport(canned)
+    clients = (
+        anthropic.AsyncAnthropic(http_client=httpx2.AsyncClient(transport=transport), **options),
+        anthropic.Anthropic(http_client=httpx2.Client(transport=transport), **options),
+    )
+    compare("The same, with no HTTP at all", clients, [small, large])
+
+
+def compare(title, clients, shapes):
+    print(f"{title:<36}{'the SDK':>9}{'a meter with a budget adds':>28}")
     with asyncio.Runner() as runner:
         for name, steps, length in shapes:
-            for kind, plain in clients.items():
+            for kind, plain in zip(("async", "sync"), clients, strict=True):
                 metered, rounds = Meter(budget=Budget(usd=10**6)).wrap(plain), []
+                calls = CALLS if steps < 100 else CALLS // 4
                 for _ in range(ROUNDS if steps < 1000 else 1):
-                    bodies = list(islice(requests(steps, length=length), CALLS + 1))
+                    bodies = list(islice(requests(steps, length=length), calls + 1))
                     rounds.append((ms_per_call(plain, bodies, runner), ms_per_call(metered, bodies, runner)))
                 own, added = median(own for own, _ in rounds), median(both - own for own, both in rounds)
-                print(f"{f'{name}, {kind}':<36}{own:>9.2f}{added:>16.2f}")
+                print(f"{f'{name}, {kind}':<36}{own:>9.2f}{added:>28.2f}")
 
 
 @contextmanager
@@ -124,7 +148,7 @@ def gateway_cpu(litellm):
     symloop = [sys.executable, "-m", "symloop"]
     os.environ.update(SYMLOOP_TOKEN_SECRET="s" * 32, SYMLOOP_ADMIN_KEY="benchmark")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        upstream = str(stack.enter_context(server([*symloop, "simulate"], {}))[1].base_url)
+        upstream = str(stack.enter_context(server(CANNED, {}))[1].base_url)
         environment = Simulator.environ(upstream) | {"XDG_CONFIG_HOME": folder}
         serve = [*symloop, "serve", "--gateway", "--store", f"sqlite:///{folder}/ledger.db"]
         process, http = stack.enter_context(server(serve, environment))
@@ -136,8 +160,8 @@ def gateway_cpu(litellm):
             config = {"model_list": [{"model_name": MODEL_ID, "litellm_params": model}]}
             Path(folder, "litellm.yaml").write_text(json.dumps(config))
             command = [litellm, "--config", f"{folder}/litellm.yaml", "--host", "127.0.0.1", "--telemetry", "False"]
-            offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True"}
-            offline |= {"LITELLM_LOCAL_BLOG_POSTS": "True", "LITELLM_MASTER_KEY": "sk-benchmark-" + "k" * 32}
+            offline = {f"LITELLM_LOCAL_{name}": "True" for name in LITELLM_DOWNLOADS}
+            offline["LITELLM_MASTER_KEY"] = "sk-benchmark-" + "k" * 32
             started = stack.enter_context(server(command, environment | offline))
             proxies["LiteLLM, no database"] = (*started, "/v1/messages", offline["LITELLM_MASTER_KEY"])
         sizes = dict(islice(STEPS_OF_SIZE.items(), 2))
@@ -158,3 +182,7 @@ def proxy_ms(process, http, path, token, *, steps):
     start = cpu_ms(process)
     send(ROUNDS * CALLS)
     return (cpu_ms(process) - start) / (ROUNDS * CALLS)
+
+
+if __name__ == "__main__":
+    serve_canned(int(sys.argv[-1]))
