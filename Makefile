@@ -26,7 +26,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 docs: .venv/installed
-	$(BIN)/python docs/make_api.py
+	PATH="$(BIN):$$PATH" $(BIN)/python docs/make_api.py
 
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.peers

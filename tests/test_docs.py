@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import symloop
 from symloop import Agent, Outcome, events
 from symloop.config.settings import NAMES
 from symloop.simulator import Simulator
@@ -66,6 +67,22 @@ def test_the_reference_names_every_setting_outcome_and_event():
     for name in NAMES:
         if type(default := getattr(Agent, name)) is int:
             assert f"| `{name}` | {default:,} |" in reference
+
+
+def test_the_api_reference_has_every_exported_name():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in symloop.__all__ if f"### `{name}`" not in reference] == []
+
+
+def test_every_public_class_and_function_has_a_docstring():
+    undocumented = []
+    for path in [*(ROOT / "symloop").rglob("*.py"), *(ROOT / "strategies").rglob("*.py")]:
+        for node in ast.parse(path.read_text()).body:
+            is_definition = isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+            if is_definition and not node.name.startswith("_") and not ast.get_docstring(node):
+                is_overload = any(ast.unparse(each) == "overload" for each in node.decorator_list)
+                undocumented += [] if is_overload else [f"{path.relative_to(ROOT)}: {node.name}"]
+    assert undocumented == []
 
 
 def _is_event(value):
