@@ -13,6 +13,8 @@ Action = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Timer(Protocol):
+    """An action that waits for its time."""
+
     def cancel(self) -> None:
         """Do not start the action. One that has started is not affected."""
 

@@ -140,14 +140,20 @@ def http_client(sdk: Any) -> Any:
         return sdk.DefaultAsyncHttpxClient()  # A client that is given a transport ignores the proxy variables.
 
     import aiohttp
-    import httpx2
     from httpx_aiohttp.httpx2 import AiohttpTransport
 
-    connector = aiohttp.TCPConnector(
+    session = aiohttp.ClientSession(connector=tcp_connector(), cookie_jar=aiohttp.DummyCookieJar())
+    return sdk.DefaultAioHttpClient(transport=AiohttpTransport(client=session))
+
+
+def tcp_connector() -> Any:
+    """Connections for aiohttp that are kept open briefly, and are probed while a long reply is written."""
+    import aiohttp
+    import httpx2
+
+    return aiohttp.TCPConnector(
         limit=0, keepalive_timeout=_IDLE_S, ssl=httpx2.create_ssl_context(), socket_factory=_keep_alive_socket
     )
-    session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
-    return sdk.DefaultAioHttpClient(transport=AiohttpTransport(client=session))
 
 
 def _keep_alive_socket(address: tuple[Any, ...]) -> socket.socket:
