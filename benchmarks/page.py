@@ -26,6 +26,7 @@ API = (
     "/api/overview?days=30",
     "/api/overview?days=30&by=user",
     "/api/users?days=30&limit=20",
+    "/api/users?sort=left&limit=20",
     "/api/users?q=user-77&limit=20",
     "/api/uncertain?limit=10",
     "/api/user/budgets",

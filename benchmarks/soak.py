@@ -2,7 +2,7 @@
 
 python -m benchmarks.soak
 
-The usual load is 20 users with 100 conversations, and bodies of 20 KB. Every request here has a system text of its own,
+The usual load is 20 users with 150 conversations, and bodies of 20 KB. Every request here has a system text of its own,
 which is the worst case for the server's caches. Half of the conversations have a session id. Meanwhile another client
 asks for /healthz twenty times a second. The model is simulated, the store is SQLite, and it needs Linux.
 """
@@ -25,8 +25,8 @@ from benchmarks.server import ADMIN, cpu_s, question, set_limit, started
 from symloop.server.credentials import issue_token
 from symloop.simulator import Simulator
 
-USERS, CONVERSATIONS, TURNS, BODY_BYTES = 200, 1000, 2, 200_000
-AT_ONCE, ROUNDS = 10, 8
+USERS, CONVERSATIONS, TURNS, BODY_BYTES = 200, 1500, 2, 200_000
+AT_ONCE, ROUNDS = 10, 10
 MEMORY_CAP_BYTES = 1024 * 2**20
 """On the server's data segment, which has its heap and its threads' stacks."""
 

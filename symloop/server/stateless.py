@@ -11,6 +11,7 @@ import hashlib
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from symloop.messages import Message, json_bytes
 from symloop.server.client_request import ClientReply, ClientRequest
 from symloop.server.history import ConversationDigest, as_records
 from symloop.server.problems import Problem
-from symloop.session import Record, Session, Step, decode, encode
+from symloop.session import Epoch, Record, Session, Step, decode, encode
 from symloop.store import Store
 
 MAX_RECENT_BYTES = 128 * 2**20
@@ -108,7 +109,7 @@ class StatelessConversation:
         step = next((record for record in records if isinstance(record, Step)), None)
         is_clients_own = step and step.messages == len(self._request.history) + len(self._new)
         if step and is_clients_own and session.epoch and self._store.durable:
-            saved = [encode(record).decode() for record in (session.epoch, step)]
+            saved = [encode(record).decode() for record in _without_text(session.epoch, step)]
             bookmark = {"request": self._this_request.hex(), "session": session.id, "records": saved}
             with suppress(StoreError):  # Losing a bookmark costs a cache miss. Failing would lose a paid reply.
                 await self._store.update_document(self._slot(self._this_request), lambda _: bookmark)
@@ -122,7 +123,7 @@ class StatelessConversation:
                 session_id, records = bookmark["session"], [decode(record.encode()) for record in bookmark["records"]]
             # The client has changed its system text or an earlier message, and the planner will report that as a miss.
             elif (last := self._recent.ending_in(self._reply_key(history[-1]))) and last.epoch and last.last_step:
-                records = [last.epoch, last.last_step]
+                records = _without_text(last.epoch, last.last_step)
         session = Session(session_id, self._user)
         session.extend(records)
         return session
@@ -140,3 +141,8 @@ class StatelessConversation:
     def _slot(self, digest: bytes) -> tuple[str, ...]:
         """Each user has 256 slots, so that bookmarks need no clearing up."""
         return ("user", self._user, "bookmark", str(digest[0]))
+
+
+def _without_text(epoch: Epoch, step: Step) -> list[Record]:
+    """What the planner needs to know of a request. An epoch's `head` is the client's system text and tools."""
+    return [replace(epoch, head=None), step]

@@ -10,7 +10,7 @@ from symloop.cli import main
 from symloop.server import create_app
 from symloop.server.revocations import Revocations
 from symloop.simulator import Call
-from symloop.store import MemoryStore
+from symloop.store import MemoryStore, open_store
 from tests.server.kit import ADMIN, SETTINGS, as_user, in_process, on, serving
 from tests.server.served import Plain, Shop
 
@@ -33,6 +33,15 @@ async def test_a_refused_request_stores_nothing(sim):
         ):
             assert (await site.ask(*contents, session=session)).status_code == 402
         assert (await sessions_of(site), await store.stored_bytes("ann")) == (["old"], before)
+
+
+async def test_a_conversation_without_an_id_leaves_none_of_its_text_in_the_store(sim, tmp_path):
+    store = open_store(f"sqlite:///{tmp_path}/server.db")
+    async with in_process(sim, store=store) as site:
+        await site.ask("A private matter", system="".join(map(str, range(20_000))))
+        ((_, bookmark),) = await store.list_documents(("user", "ann"))
+        assert await store.stored_bytes("ann") < 5000 and "private" not in str(bookmark)
+    await store.close()
 
 
 async def test_a_402_says_which_budget_what_is_left_what_was_needed_and_when_it_resets(site, sim):

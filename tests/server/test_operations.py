@@ -122,5 +122,21 @@ async def test_the_overview_agrees_with_the_budgets_and_the_bill_after_an_invoic
     assert Decimal(overview["days"][-1]["cost_usd"]) == sim.bill
 
 
+async def test_users_are_sorted_by_any_column(sim):
+    async with in_process(sim, on(sim, Plain, clock=SYSTEM_CLOCK)) as site:
+        for user in ("ann", "Bob", "Bob"):
+            await site.ask("Hello", user=user, prompt_caching_enabled=False)
+        await site.put("/api/budgets/user-daily", json={"usd": 9, "user": "cy"}, headers=ADMIN)
+        for query, expected in {
+            "sort=cost": "Bob ann cy",
+            "sort=calls&order=asc": "cy ann Bob",
+            "sort=user&order=asc": "ann Bob cy",
+            "sort=limit": "cy Bob ann",
+            "sort=left&offset=1": "ann Bob",
+        }.items():
+            users = (await site.get(f"/api/users?{query}", headers=ADMIN)).json()["users"]
+            assert [each["user"] for each in users] == expected.split(), query
+
+
 def test_every_cause_of_a_miss_has_a_title_and_a_remedy():
     assert TITLE_AND_REMEDY.keys() == set(Cause)

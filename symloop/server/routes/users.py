@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
 
-from symloop.budget import Balance
+from symloop.budget import Balance, Limit
 from symloop.conversation import MAX_ID_CHARS
 from symloop.server.routes.access import ADMIN_ONLY, TheService
 from symloop.server.routes.shapes import (
@@ -25,7 +24,7 @@ from symloop.server.routes.shapes import (
     spend_json,
 )
 from symloop.server.service import USER_BUDGET_NAME
-from symloop.store import Spend
+from symloop.store import Store
 
 UserId = Annotated[str, Query(min_length=1, max_length=MAX_ID_CHARS)]
 Column = Literal["user", "calls", "saved", "cost", "limit", "left"]
@@ -33,26 +32,8 @@ Column = Literal["user", "calls", "saved", "cost", "limit", "left"]
 router = APIRouter(prefix="/api/users", dependencies=ADMIN_ONLY)
 
 
-class _Row(NamedTuple):
-    user: str
-    spend: list[Spend]
-    """One line, or none for a user who made no call."""
-    pot: Balance
-    """Today's, in the budget that each user has."""
-
-
-def _unlimited_last(amounts: tuple[int | None, int | None]) -> list[float]:
-    return [math.inf if amount is None else amount for amount in amounts]
-
-
-_SORT_KEYS: dict[Column, Callable[[_Row], str | int | list[float]]] = {
-    "user": lambda row: row.user.casefold(),
-    "calls": lambda row: sum(line.calls for line in row.spend),
-    "saved": lambda row: sum(line.saved_pico for line in row.spend),
-    "cost": lambda row: sum(line.spent_pico for line in row.spend),
-    "limit": lambda row: _unlimited_last((row.pot.limit_pico, row.pot.limit_tokens)),
-    "left": lambda row: _unlimited_last(left_in(row.pot)),
-}
+_MOST_LIMITS_READ = 500
+_SPEND_FIELDS = {"calls": "calls", "saved": "saved_pico", "cost": "spent_pico"}
 
 
 @router.get("")
@@ -67,28 +48,32 @@ async def list_users(
 ) -> Json:
     """A page of the users who spent in the last `days` or have a limit of their own. A search finds any user."""
     store, wanted = service.store, q.strip().casefold()
-    lines = await store.spend("user", since=last_days(days)[0])
-    earlier = await store.spend("user") if wanted else []
+    spend = {line.value: line for line in await store.spend("user", since=last_days(days)[0])}
+    earlier = {line.value for line in await store.spend("user")} if wanted else set()
     limits = await store.limits()
-    balances = await store.balances(name=USER_BUDGET_NAME, limit=None)
+    with_own_limit = {each.user for each in limits}
+    users = sorted(user for user in spend.keys() | with_own_limit | earlier if user and wanted in user.casefold())
 
-    def page() -> Json:
-        spend = {line.value: [line] for line in lines}
-        pots = {balance.parts.owner: balance for balance in balances}
-        with_own_limit = {each.user for each in limits}
-        default = next(each for each in limits if (each.name, each.user) == (USER_BUDGET_NAME, None))
-        unused = Balance("", default.limit_pico, default.limit_tokens)
-        known = spend.keys() | with_own_limit | {line.value for line in earlier}
-        users = sorted(user for user in known if user and wanted in user.casefold())
-        rows = [_Row(user, spend.get(user, []), pots.get(user, unused)) for user in users]
-        rows.sort(key=_SORT_KEYS[sort], reverse=order == "desc")
-        rows.sort(key=lambda row: row.user.casefold() != wanted)  # An exact match comes first.
-        shown = [
-            _row_json(row) | {"has_own_limit": row.user in with_own_limit} for row in rows[offset : offset + limit]
-        ]
-        return {"users": shown, "total": len(rows)}
+    pots = await _daily_pots(store, users, limits) if sort in ("limit", "left") else None
 
-    return await asyncio.to_thread(page)  # With many users, this would delay other requests.
+    def sort_key(user: str) -> Any:
+        if pots is not None:
+            pot = pots[user]
+            amounts = left_in(pot) if sort == "left" else (pot.limit_pico, pot.limit_tokens)
+            return [math.inf if amount is None else amount for amount in amounts]
+        return user.casefold() if sort == "user" else getattr(spend.get(user), _SPEND_FIELDS[sort], 0)
+
+    users.sort(key=sort_key, reverse=order == "desc")
+    users.sort(key=lambda user: user.casefold() != wanted)  # An exact match comes first.
+    shown = users[offset : offset + limit]
+    shown_pots = pots or await _daily_pots(store, shown, limits)
+    rows = [
+        {"user": user, "has_own_limit": user in with_own_limit}
+        | spend_json([spend[user]] if user in spend else [])
+        | _pot_json(shown_pots[user])
+        for user in shown
+    ]
+    return {"users": rows, "total": len(users)}
 
 
 @router.get("/details")
@@ -126,12 +111,16 @@ async def delete_data(user: UserId, service: TheService) -> Json:
     return {"deleted_sessions": await service.delete_user(user)}
 
 
-def _row_json(row: _Row) -> Json:
-    pot = row.pot
-    return {
-        "user": row.user,
-        **spend_json(row.spend),
-        "limit": amount_json((pot.limit_pico, pot.limit_tokens)),
-        "left": amount_json(left_in(pot)),
-        "used": pot.used,
-    }
+async def _daily_pots(store: Store, users: list[str], limits: list[Limit]) -> dict[str, Balance]:
+    """Today's pot of each of these users, in the budget that every user has."""
+    default = next(each for each in limits if (each.name, each.user) == (USER_BUDGET_NAME, None))
+    # Each read goes through all the limits, so reading for one user at a time pays only while there are few of both.
+    owners = users if len(users) * len(limits) <= _MOST_LIMITS_READ else [None]
+    found = await asyncio.gather(*(store.balances(name=USER_BUDGET_NAME, user=owner, limit=None) for owner in owners))
+    pots = {pot.parts.owner: pot for each in found for pot in each}
+    return {user: pots.get(user) or Balance("", default.limit_pico, default.limit_tokens) for user in users}
+
+
+def _pot_json(pot: Balance) -> Json:
+    limit = amount_json((pot.limit_pico, pot.limit_tokens))
+    return {"limit": limit, "left": amount_json(left_in(pot)), "used": pot.used}
