@@ -1,7 +1,7 @@
 """A session in use: its lease and unsaved records, its encoded request, and the model calls that extend it."""
 
 from symloop.conversation.conversation import Conversation, Dispatcher
-from symloop.conversation.journal import Journal, is_up_to_date, writing
+from symloop.conversation.journal import Journal, writing
 from symloop.conversation.keep_alive import keep_alive_during_tools, keep_alive_until_next_run, kept_open
 from symloop.conversation.live import live, retain
 from symloop.conversation.memory import keep_loaded, session_bytes
@@ -26,7 +26,6 @@ __all__ = [
     "Sessions",
     "Toolbox",
     "find_session",
-    "is_up_to_date",
     "keep_alive_during_tools",
     "keep_alive_until_next_run",
     "keep_loaded",

@@ -200,6 +200,13 @@ class Conversation:
             trim=self.trim,
         )
 
+    def use_longest_ttl(self) -> None:
+        """For the rest of the run, unless the caller has chosen a TTL or placed markers of their own."""
+        policy, wire = self.policy, self.toolbox.head(self.provider).wire
+        is_chosen = policy.ttl or policy.tools_ttl or self.toolbox.pinned or self._marked_prompt or wire.own_automatic
+        if len(ttls := self.model.rules.ttls) > 1 and not is_chosen:
+            self.policy = replace(policy, ttl=ttls[-1])
+
     def cache_snapshot(self) -> dict[str, Any]:
         """All that the planner knows, for a record from which the session can be loaded."""
         return self._planner().snapshot(full=True)
@@ -271,7 +278,7 @@ class Conversation:
             spec.purpose,
             wanted=self.settings.max_output_tokens,
             last_step=self.session.last_step,
-            overflowed_window=self.models.overflowed_window,
+            models=self.models,
         )
 
     def _lowers_output_limit(self, spec: CallSpec, error: ProviderError) -> bool:

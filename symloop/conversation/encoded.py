@@ -41,6 +41,7 @@ class Totals(NamedTuple):
     bound_tokens: int = 0
     least_tokens: int = 0
     documents: int = 0
+    has_images: bool = False
 
 
 class _SavedHash(NamedTuple):
@@ -127,6 +128,9 @@ class EncodedRequest:
             self._add_message(messages[index], stale=index < self.stale_messages or index in messages.without_thinking)
         for note in notes:
             self._add_message(note, stale=False)
+        # Claude loses its cached messages when a request gains its first image, as it does when an option changes.
+        counts_images = self.totals[-1].has_images and "claude" in self.wire.model.id
+        self.outline.settings = {**self.wire.settings, **({"images": "present"} if counts_images else {})}
 
     def origin_of(self, block_index: int) -> tuple[int, int]:
         """Where a tool call or a result of the outline comes from: its message's position, and its place in that."""
@@ -182,7 +186,7 @@ class EncodedRequest:
     def _add(self, before: Totals, pieces: Iterable[Piece], message: Message | None = None) -> Totals:
         last_sent, digest, documents = before.last_sent, before.digest, before.documents
         guess_tokens, bound_tokens = before.guess_tokens, before.bound_tokens
-        least = before.least_tokens
+        least, has_images = before.least_tokens, before.has_images
         for piece in pieces:
             data = piece.lead + piece.data
             digest = hashlib.sha256(digest + data).digest()[:16]
@@ -199,6 +203,7 @@ class EncodedRequest:
             last_sent, guess_tokens, bound_tokens = message, guess_tokens + guess, bound_tokens + bound
             if piece.media:
                 documents += sum(not item.is_image for item in piece.media)
+                has_images = has_images or any(item.is_image for item in piece.media)
             elif piece.kind in _ALWAYS_COUNTED and not piece.is_deferred:
                 least += least_tokens(piece.data)
         return Totals(
@@ -210,6 +215,7 @@ class EncodedRequest:
             bound_tokens=bound_tokens,
             least_tokens=least,
             documents=documents,
+            has_images=has_images,
         )
 
     def _truncate(self, messages: int) -> None:

@@ -13,7 +13,7 @@ from symloop.conversation.live import exclusively, key_of, live
 from symloop.errors import StoreError
 from symloop.messages import json_bytes
 from symloop.session import Compaction, Session, decode, encode
-from symloop.store import Append, Lease, SessionInfo, SessionSummary, Store
+from symloop.store import Append, Lease, SessionSummary, Store
 
 T = TypeVar("T")
 
@@ -145,11 +145,6 @@ async def writing(session: Session, store: Store, *, agent: str, create: bool, w
             yield journal
         finally:
             await journal.close()
-
-
-def is_up_to_date(session: Session, stored: SessionInfo | None) -> bool:
-    """Whether this object has just what the store says that the session has."""
-    return ((stored.uid, stored.length) if stored else (None, 0)) == (live(session).uid, session.length)
 
 
 def _catch_up(session: Session, lease: Lease, *, is_continuation: bool) -> None:

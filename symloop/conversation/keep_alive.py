@@ -98,4 +98,5 @@ async def _refresh(conversation: Conversation, kind: WaitKind) -> bool:
         else:
             return True
     conversation.reporter.notice(_REFUSED)
+    conversation.use_longest_ttl()  # This wait is outlasting the short one, and the run's next ones probably will.
     return False

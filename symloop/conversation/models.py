@@ -21,8 +21,10 @@ class ModelList:
     providers: Sequence[Provider]
     is_agents_own: bool = True
     """False for models that were chosen for some steps only."""
-    overflowed_window: int | None = None
-    """The window of the model in use, once it has said that a request was too large for it."""
+    stated_window: int | None = None
+    """The window of the model in use as one of its errors gave it. A local model's is known in no other way."""
+    is_window_tight: bool = False
+    """A request has overflowed although we knew the window, so our count of its prompt was too low."""
     _position: int = 0
     _has_corrections: bool = False
 
@@ -42,6 +44,11 @@ class ModelList:
         return self._position + 1 < len(self.providers)
 
     @property
+    def window(self) -> int | None:
+        """The context window of the model in use, if it is known."""
+        return self.stated_window or self.current.model.rules.context_window
+
+    @property
     def repeats(self) -> int:
         """How often the list has named this model before, each time through another account."""
         return sum(earlier.model.name == self.current.model.name for earlier in self.providers[: self._position])
@@ -57,13 +64,14 @@ class ModelList:
         """Move to the next model, and say whether there was one."""
         if not self.has_fallback:
             return False
-        self._position, self.overflowed_window = self._position + 1, None
+        self._position, self.stated_window, self.is_window_tight = self._position + 1, None, False
         return True
 
     def note_overflow(self, error: ProviderError) -> None:
-        """Remember the window that a request did not fit. A local model's is known only from such an error."""
-        stated = _STATED_WINDOW.search(str(error))
-        self.overflowed_window = int(stated[1]) if stated else self.current.model.rules.context_window
+        """Learn from a request that did not fit the window."""
+        known, stated = self.window, _STATED_WINDOW.search(str(error))
+        self.stated_window = int(stated[1]) if stated else self.stated_window
+        self.is_window_tight = self.window == known
 
 
 def another_model_may_help(error: ProviderError) -> bool:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from symloop.budget import Hold
 from symloop.cache import Plan
 from symloop.conversation.encoded import EncodedRequest, Totals
+from symloop.conversation.models import ModelList
 from symloop.errors import ConfigError
-from symloop.messages import Message, Purpose, Reply
+from symloop.messages import Message, Purpose, Reply, Thinking
 from symloop.metering import FollowUp, MeteredRequest, PromptSize, Terms
 from symloop.money import Amount
 from symloop.providers import Provider
@@ -127,7 +128,7 @@ def prompt_size(encoded: EncodedRequest, last_step: Step | None) -> PromptSize:
 
 
 def output_limit(
-    encoded: EncodedRequest, purpose: Purpose, *, wanted: int, last_step: Step | None, overflowed_window: int | None
+    encoded: EncodedRequest, purpose: Purpose, *, wanted: int, last_step: Step | None, models: ModelList
 ) -> int:
     """The output limit to ask for, where `wanted` is the agent's setting. With the prompt, it must fit the window."""
     wire, rules = encoded.wire, encoded.wire.model.rules
@@ -140,12 +141,12 @@ def output_limit(
     limit = min(wanted, rules.max_output_tokens or wanted)
     if limit < wire.min_output_tokens:
         raise ConfigError(f"max_output_tokens={limit} is too low. These options need {wire.min_output_tokens} or more.")
-    if not (window := overflowed_window or rules.context_window):
+    if not (window := models.window):
         return limit
     # Our count of the prompt can be wrong either way. So the limit has a floor, to which an overflow takes it.
     reported, counted = encoded.reported_start(last_step) or (0, Totals())
     prompt_tokens = reported + (encoded.totals[-1].guess_tokens - counted.guess_tokens) * 3 // 2 + TEMPLATE_TOKENS
-    room = 0 if overflowed_window else window - prompt_tokens
+    room = 0 if models.is_window_tight else window - prompt_tokens
     return min(limit, max(room, window // 8, wire.min_output_tokens))
 
 
@@ -159,7 +160,7 @@ def terms_for(
     on_arguments: Callable[[int, str, str], None] | None,
 ) -> Terms:
     """The conditions on which the call goes ahead."""
-    follow_up = None
+    follow_up, thinking_tokens = None, 0
     if spec.keeps_room:
         # The next turn is supposed to add as much as the last reply and its results did, unless that was a document.
         totals = request.encoded.totals
@@ -168,15 +169,23 @@ def terms_for(
         last_charge = None
         if spec.is_turn and request.size.reported and last_step and last_step.usage:
             last_charge = Amount(last_step.pico, last_step.usage.total_tokens)
-        # A model that thinks will do so before its last answer too, and that takes from the same limit.
-        thinking_tokens = (last_step.usage.reasoning_tokens or 0) if last_step and last_step.usage else 0
+        # A model that thinks will do so in this reply and in its last, and that takes from the same output limit.
+        thinking_tokens = _last_thinking_tokens(request.encoded.sent, last_step)
         follow_up = FollowUp(added_tokens, max_output_tokens, last_charge, thinking_tokens)
     return Terms(
         purpose=spec.purpose,
-        useful_output_tokens=spec.useful_output_tokens,
+        useful_output_tokens=spec.useful_output_tokens + (thinking_tokens if spec.is_turn else 0),
         waits_for_room=spec.purpose != "refresh",  # The entry would have expired by then.
         follow_up=follow_up,
         reports_text=spec.is_turn,
         saves_if_refused=saves_if_refused,
         on_arguments=on_arguments,
     )
+
+
+def _last_thinking_tokens(sent: Sequence[Message], last_step: Step | None) -> int:
+    """As reported. Where the provider does not report it, all of a reply that has thinking in it counts."""
+    if last_step and last_step.usage and last_step.usage.reasoning_tokens is not None:
+        return last_step.usage.reasoning_tokens
+    reply = next((message for message in reversed(sent) if message.role == "assistant"), None)
+    return reply.output_tokens if reply and any(isinstance(block, Thinking) for block in reply.blocks) else 0

@@ -86,23 +86,27 @@ async def _step_or_close(run: Run, edits: tuple[Edited, ...]) -> Reply:
     session, conversation = run.session, run.conversation
     # Without tool results there is nothing to base a closing answer on, so a plain try is the best use of what is left.
     has_findings = bool(session.unanswered_results if run.steps else session.messages[-1].results)
-    turn = partial(CallSpec, keep=partial(records_of, allowed_tools=run.allowed_tools), edits=edits)
+    turn = partial(CallSpec, keep=partial(records_of, allowed_tools=run.allowed_tools))
     await conversation.prepare()
     try:
         if not edits:  # They name positions, which a summary would change.
             await compact_if_full(run)
             if conversation.trim:
                 clear_if_it_pays(run)
-        step = partial(turn, purpose="step", messages=len(session.messages), note=_tools_note(run))
-        return await conversation.call(
-            step(useful_output_tokens=ANSWER_TOKENS, keeps_room=True) if has_findings else step()
-        )
+        step = partial(turn, purpose="step", messages=len(session.messages), note=_tools_note(run), edits=edits)
+        if not has_findings:
+            return await conversation.call(step())
+        reply = await conversation.call(step(useful_output_tokens=ANSWER_TOKENS, keeps_room=True))
+        edits = ()  # They are in the log now.
+        # The budget may have cut a reply off while it was still thinking. Room was kept for a closing answer.
+        if reply.stop is not Stop.BUDGET or reply.message.blocks:
+            return reply
     except Exhausted as exhausted:
         run.reporter.warn(exhausted.balance)
         if not has_findings:
             raise
-        closing = turn(purpose="closing", messages=len(session.messages), note=Message.note(CLOSING_NOTE))
-        return await conversation.call(closing)
+    closing = turn(purpose="closing", messages=len(session.messages), note=Message.note(CLOSING_NOTE), edits=edits)
+    return await conversation.call(closing)
 
 
 def _tools_note(run: Run) -> Message | None:

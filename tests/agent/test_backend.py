@@ -199,3 +199,14 @@ async def test_a_result_is_saved_even_if_the_next_call_is_slow_in_coming(sim, sq
 
     sim.script, agent = looks_up(1), agent_on(sim, store=sqlite, before_step=before_step)
     assert (await agent.run("Go", session="s")).outcome == "done"
+
+
+async def test_deleting_many_sessions_also_forgets_them_in_memory(sim, sqlite):
+    agent = agent_on(sim, store=sqlite, keep_open=True)
+    for user in ("ann", "bo"):
+        await agent.run("Private", session="s", user=user)
+    assert (await agent.sessions.delete_user("ann"), await agent.sessions.delete_older_than(3600)) == (1, 0)
+    assert await agent.sessions.delete_older_than(0) == 1
+    await sim.clock.sleep(300)
+    await agent.replace(keep_open=False).run("Anew", session="s", user="bo")
+    assert [b"Private" in request.raw for request in sim.requests] == [True, True, False]

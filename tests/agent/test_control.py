@@ -129,9 +129,9 @@ async def test_a_handoff_loses_the_cache_once_at_most_and_stays_under_both_budge
 
 async def test_a_handoff_cannot_escape_a_spent_budget(sim):
     sim.script = lambda request: Call("back" if request.step % 2 else "to_billing")
-    result = await team(sim).run("Go", budget=Budget(usd="0.05"))
+    result = await team(sim).run("Go", budget=Budget(usd="0.1"))
     assert (result.outcome, result.steps > 3) == ("budget_exhausted", True)
-    assert sim.bill <= 0.05
+    assert sim.bill <= 0.1
 
 
 async def test_an_approval_after_a_handoff_is_resumed_through_the_first_agent(sim):

@@ -1,6 +1,6 @@
 import pytest
 
-from symloop import Media, ProviderError, ToolError, events, register_model, tool
+from symloop import Budget, Media, ProviderError, ToolError, events, register_model, tool
 from symloop.clock import VirtualClock
 from symloop.providers import Anthropic, OpenAIChat
 from symloop.simulator import Call, Fault, Reply, Simulator
@@ -163,6 +163,7 @@ async def test_the_output_limit_is_fitted_to_a_small_window(sim, is_registered):
         register_model("openai-chat:tiny-True", context_window=8192)
     assert (await agent_with(OpenAIChat(f"tiny-{is_registered}", sim.openai())).run("Hi")).output == "Hello."
     assert len(sim.requests) == 2 - is_registered
+    assert sim.requests[-1].body["max_tokens"] > 4000
 
 
 async def test_a_history_too_long_to_summarise_loses_its_oldest_turns(sim):
@@ -208,3 +209,36 @@ async def test_a_tool_that_no_provider_would_take_is_left_out_and_named(sim):
     result = await agent_on(sim, tools=[lookup, unusable]).run("Go")
     assert sim.requests[0].tools == ["lookup"]
     assert [notice.code for notice in result.notices] == ["tool_left_out:odd"]
+
+
+async def test_a_provider_that_refuses_every_keep_alive_gets_the_long_ttl_instead():
+    sim = Simulator(clock=VirtualClock(), accepts_prewarm=False)
+
+    async def lookup(order: int):
+        await sim.clock.sleep(400)
+
+    work = looks_up(8)
+    sim.script = lambda request: Fault.status(400) if request.body["max_tokens"] <= 1 else work(request)
+    result = await agent_on(sim, tools=[lookup], instructions="Be brief. " * 20_000).run("Go")
+    assert [request.status for request in sim.requests].count(400) == 2
+    assert "keep_alive_refused" in [notice.code for notice in result.notices]
+    assert sum(request.write_tokens > 40_000 for request in sim.requests) <= 2
+
+
+async def test_a_model_that_thinks_has_room_to_think_before_its_closing_answer(sim):
+    def script(request):
+        calls = [] if "nearly spent" in request.prompt else [Call("lookup", {"order": 1})]
+        return Reply("" if calls else "So far, so good.", calls=calls, thinking="Let me see. " * 600)
+
+    sim.script = script
+    for usd in ("0.2", "0.25", "0.3"):
+        result = await agent_on(sim).run("Go", budget=Budget(usd=usd))
+        assert (result.outcome, result.output) == ("budget_exhausted", "So far, so good.")
+
+
+async def test_the_miss_that_a_first_image_causes_on_claude_names_it(sim):
+    agent = agent_on(sim)
+    session = (await agent.run("A long question. " * 500)).session
+    (miss,) = (await agent.run(["See:", Media(png(9, 9))], session=session)).misses
+    assert (miss.cause, miss.detail) == ("setting_changed", "images changed")
+    assert (await agent.run([Media(png(8, 8))], session=session)).misses == ()
