@@ -24,6 +24,8 @@ from symloop.store import Store
 
 RELOAD_CORRECTIONS_EVERY_S = 60.0
 
+Documents = dict[tuple[str, ...], Any]
+
 
 class Engine:
     """The parts that all of a meter's calls share. An `Exchange` uses them for one call."""
@@ -34,7 +36,16 @@ class Engine:
         self.items = ItemReader()
         self.conversations = Conversations()
         self.held_ids = HeldIds(billing.store)
+        self.unsaved_traces: Documents | None = None
+        """Where traces wait, if the engine's owner has undertaken to save them."""
         self._corrections_loaded_at: WeakKeyDictionary[Account, dict[str, float]] = WeakKeyDictionary()
+
+    async def save(self, *, held_ids: Documents, trace: Documents) -> None:
+        """Store what a call has left. The client's next request may name its ids to another process."""
+        if self.unsaved_traces is not None and not held_ids:
+            self.unsaved_traces |= trace
+        elif self.billing.store and (held_ids or trace):
+            await self.billing.store.put_documents(held_ids | trace)
 
     async def load_corrections(self, store: Store, target: Target) -> None:
         """Now and then, take over what other processes have learned of this model's holds."""

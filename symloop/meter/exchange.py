@@ -19,15 +19,15 @@ from symloop.meter.billing import Billing, CallScope
 from symloop.meter.body import Body
 from symloop.meter.bounds import output_limit, prompt_size
 from symloop.meter.conversations import Answered, Conversation
-from symloop.meter.engine import Engine
+from symloop.meter.engine import Documents, Engine
 from symloop.meter.held import held_after, history_id
 from symloop.meter.markers import MarkerUse, OwnMarkers, own_markers
 from symloop.meter.reading import Reading, read_request
 from symloop.meter.refusals import Refusal
-from symloop.meter.relay import Delivery, Head
+from symloop.meter.relay import Delivery
 from symloop.meter.request import ClientRequest
 from symloop.meter.traces import trace_step
-from symloop.meter.upstream import Upstream
+from symloop.meter.upstream import Head, Upstream
 from symloop.metering import PaidCall, Payer, Receipt, Terms
 from symloop.runtime import Run
 
@@ -52,7 +52,8 @@ class Exchange:
     delivery: Delivery
     waits_for_room: bool = True
     _reply_id: str = ""
-    _documents: dict[tuple[str, ...], Any] = field(default_factory=dict)
+    _held_ids: Documents = field(default_factory=dict)
+    _trace: Documents = field(default_factory=dict)
 
     async def run(self) -> None:
         """Make the call, or refuse it. Cancel this when the client leaves: its reply is then read on without it."""
@@ -72,7 +73,7 @@ class Exchange:
         log("info", "request_refused", meter=self.engine.billing.name, code=refusal.code)
         if not self.delivery.has_begun:
             response = refusal.response()
-            for part in (Head(response.status_code, response.headers.raw, {}, is_ours=True), response.content, None):
+            for part in (Head(response.status_code, response.headers.raw, is_ours=True), response.content, None):
                 self.delivery.send(part)
 
     async def _call(self) -> None:
@@ -87,8 +88,7 @@ class Exchange:
         finally:
             engine.conversations.release(conversation, reading.prompt)
             engine.billing.totals.take_reports(payer.reporter)
-        if engine.billing.store and self._documents:
-            await engine.billing.store.put_documents(self._documents)
+        await engine.save(held_ids=self._held_ids, trace=self._trace)
         await engine.caching.save_learning()
 
     async def _pay(self, reading: Reading, payer: Payer, policy: Policy) -> None:
@@ -167,7 +167,7 @@ class Exchange:
     def _note_ids(self, user: str | None, hosted_tools: tuple[str, ...], response: Any, reply: Reply) -> None:
         held = held_after(self.body, response, reply.usage, hosted_tools)
         self._reply_id = response["id"] if response.get("id") in held else ""
-        self._documents |= self.engine.held_ids.add(user, held)
+        self._held_ids = self.engine.held_ids.add(user, held)
 
     def _keep(
         self, request: ClientRequest, conversation: Conversation, cache: CacheDriver, payer: Payer, receipt: Receipt
@@ -190,7 +190,7 @@ class Exchange:
             reply_ids=[each[:200] for each in (self._reply_id, *[call.id for call in reply.message.calls[:1]]) if each],
         )
         if self.engine.billing.store:
-            self._documents |= trace_step(conversation, answered, receipt, payer.labels)
+            self._trace = trace_step(conversation, answered, receipt, payer.labels)
         conversation.steps += 1
         self.engine.conversations.remember(conversation, answered)
         return reply

@@ -7,39 +7,17 @@ import json
 import re
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx2
 
 from symloop.errors import ProviderError, SymloopError
-from symloop.meter.upstream import Upstream
+from symloop.meter.upstream import Head, Upstream
 from symloop.providers import error_from_response, error_from_transport
 from symloop.providers.sdk import Assembler
 
 _END_OF_EVENT = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
-
-
-class Head(NamedTuple):
-    """The start of a response."""
-
-    status: int
-    headers: list[tuple[bytes, bytes]]
-    extensions: dict[str, Any]
-    is_stream: bool = False
-    """Whether the body is server-sent events."""
-    is_ours: bool = False
-    """Whether the meter has answered in the provider's place."""
-
-    @classmethod
-    def of(cls, response: httpx2.Response) -> Head:
-        """The head for the response's body once that is no longer compressed."""
-        status, headers = response.status_code, response.headers.raw
-        named = {name.lower(): value for name, value in headers}
-        is_stream = status < 300 and b"text/event-stream" in named.get(b"content-type", b"")
-        if b"content-encoding" in named or is_stream:
-            headers = [each for each in headers if each[0].lower() not in (b"content-encoding", b"content-length")]
-        return cls(status, headers, response.extensions, is_stream=is_stream)
 
 
 Part = Head | bytes | Exception | None
@@ -115,9 +93,9 @@ class Relay:
             raise ProviderError("The stream closed before its final event.", kind="stream_closed", retryable=True)
         return response
 
-    def head(self, response: httpx2.Response) -> None:
+    def head(self, head: Head) -> None:
         """The status and the headers have come."""
-        self._head = head = Head.of(response)
+        self._head = head
         self._is_stream = head.is_stream
         if not self._is_stream:
             self._delivery.pause()

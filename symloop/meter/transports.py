@@ -16,8 +16,8 @@ from symloop.meter.billing import CallScope
 from symloop.meter.engine import Engine, read_call
 from symloop.meter.exchange import Exchange, start
 from symloop.meter.refusals import Refusal
-from symloop.meter.relay import Delivery, Head, Part
-from symloop.meter.upstream import AsyncUpstream, SyncUpstream, Upstream
+from symloop.meter.relay import Delivery, Part
+from symloop.meter.upstream import AsyncUpstream, Head, SyncUpstream, Upstream
 from symloop.runtime import background_loop, current_caller
 
 _HAS_OWN_AUTH = "symloop_has_own_auth"
@@ -67,7 +67,9 @@ class SyncTransport(_Metered, httpx2.BaseTransport):
             return refusal.response()
         if exchange is None:
             response = self.upstream.open(request)
-            return _response(Head.of(response), _SyncBody(response.iter_bytes(), response.close))
+            return _response(
+                Head.of(response.status_code, response.headers.raw), _SyncBody(response.iter_bytes(), response.close)
+            )
         with suppress(RuntimeError):
             # This blocks the thread's own loop, so the holds of the calls on that loop would never end.
             exchange.waits_for_room = not asyncio.get_running_loop()
@@ -108,7 +110,9 @@ class AsyncTransport(_Metered, httpx2.AsyncBaseTransport):
             return refusal.response()
         if exchange is None:
             response = await self.upstream.open(request)
-            return _response(Head.of(response), _AsyncBody(response.aiter_bytes(), response.aclose))
+            return _response(
+                Head.of(response.status_code, response.headers.raw), _AsyncBody(response.aiter_bytes(), response.aclose)
+            )
         task = start(exchange)
 
         async def leave() -> None:
@@ -174,7 +178,7 @@ class _AsyncBody(httpx2.AsyncByteStream):
 
 
 def _response(head: Head, body: _SyncBody | _AsyncBody) -> httpx2.Response:
-    return httpx2.Response(head.status, headers=head.headers, stream=body, extensions=head.extensions)
+    return httpx2.Response(head.status, headers=head.headers, stream=body)
 
 
 def _as_head(part: Part) -> Head:

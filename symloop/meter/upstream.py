@@ -8,20 +8,42 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing, closing
-from contextvars import copy_context
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import httpx2
 
+from symloop.meter.threads import run_in_thread
 from symloop.providers.connections import when_loop_ends
+
+_reading: set[asyncio.Task[None]] = set()
+
+
+class Head(NamedTuple):
+    """The start of a response."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    is_stream: bool = False
+    """Whether the body is server-sent events."""
+    is_ours: bool = False
+    """Whether the meter has answered in the provider's place."""
+
+    @classmethod
+    def of(cls, status: int, headers: list[tuple[bytes, bytes]]) -> Head:
+        """The head for a response's body once that is no longer compressed."""
+        named = {name.lower(): value for name, value in headers}
+        is_stream = status < 300 and b"text/event-stream" in named.get(b"content-type", b"")
+        if b"content-encoding" in named or is_stream:
+            headers = [each for each in headers if each[0].lower() not in (b"content-encoding", b"content-length")]
+        return cls(status, headers, is_stream=is_stream)
 
 
 class Listener(Protocol):
     """Is told of a response as it arrives, in any one thread."""
 
-    def head(self, response: httpx2.Response) -> None:
+    def head(self, head: Head) -> None:
         """The status and the headers have come."""
 
     def chunk(self, data: bytes) -> None:
@@ -43,7 +65,7 @@ class Upstream(Protocol):
 
 
 class SyncUpstream:
-    """A sync client. Each request gets a thread, which does not keep the process alive."""
+    """A sync client. Each request is sent from a thread of ours, so that it can outlast the caller's wait."""
 
     def __init__(self, client: httpx2.Client) -> None:
         self.client = client
@@ -64,7 +86,7 @@ class SyncUpstream:
         def read() -> None:
             try:
                 with closing(self.open(request)) as response:
-                    listener.head(response)
+                    listener.head(Head.of(response.status_code, response.headers.raw))
                     for data in response.iter_bytes():
                         if given_up.is_set():
                             return
@@ -74,7 +96,7 @@ class SyncUpstream:
             else:
                 listener.end(None)
 
-        threading.Thread(target=copy_context().run, args=[read], name="symloop-meter-call", daemon=True).start()
+        run_in_thread(read)
         return given_up.set
 
 
@@ -84,7 +106,6 @@ class AsyncUpstream:
     def __init__(self, client: httpx2.AsyncClient | Callable[[], httpx2.AsyncClient]) -> None:
         self._source = client
         self._by_loop: dict[asyncio.AbstractEventLoop, tuple[httpx2.AsyncClient, AsyncGenerator[None]]] = {}
-        self._reading: set[asyncio.Task[None]] = set()
         self._was_closed = False
 
     @property
@@ -99,10 +120,7 @@ class AsyncUpstream:
 
     def start(self, request: httpx2.Request, listener: Listener) -> Callable[[], object]:
         """Begin to send the request. Returns a function that gives it up."""
-        task = asyncio.create_task(self._read(request, listener))
-        self._reading.add(task)  # The loop holds tasks only weakly.
-        task.add_done_callback(self._reading.discard)
-        return task.cancel
+        return read_in_task(self._read(request, listener), listener)
 
     async def close(self) -> None:
         """Close the client, or the running loop's. Those of other loops are closed as their loops end."""
@@ -113,18 +131,10 @@ class AsyncUpstream:
             await made[1].aclose()
 
     async def _read(self, request: httpx2.Request, listener: Listener) -> None:
-        try:
-            async with aclosing(await self.open(request)) as response:
-                listener.head(response)
-                async for data in response.aiter_bytes():
-                    listener.chunk(data)
-        except Exception as error:
-            listener.end(error)
-        except asyncio.CancelledError:
-            listener.end(httpx2.ReadError("The request was given up."))
-            raise
-        else:
-            listener.end(None)
+        async with aclosing(await self.open(request)) as response:
+            listener.head(Head.of(response.status_code, response.headers.raw))
+            async for data in response.aiter_bytes():
+                listener.chunk(data)
 
     async def _client(self) -> httpx2.AsyncClient:
         if not callable(self._source):
@@ -133,6 +143,20 @@ class AsyncUpstream:
         if loop not in self._by_loop:
             self._by_loop[loop] = self._source(), await when_loop_ends(lambda: self._by_loop.pop(loop)[0].aclose())
         return self._by_loop[loop][0]
+
+
+def read_in_task(reading: Coroutine[Any, Any, None], listener: Listener) -> Callable[[], object]:
+    """Run `reading`, and tell the listener how it ended. Returns a function that gives it up."""
+
+    def end(task: asyncio.Task[None]) -> None:
+        _reading.discard(task)
+        error = httpx2.ReadError("The request was given up.") if task.cancelled() else task.exception()
+        listener.end(error if isinstance(error, Exception | None) else httpx2.ReadError("The request was interrupted."))
+
+    task = asyncio.create_task(reading)
+    _reading.add(task)  # The loop holds tasks only weakly.
+    task.add_done_callback(end)
+    return task.cancel
 
 
 def _for(client: Any, request: httpx2.Request) -> Any:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 
 import httpx2
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Request
+from starlette.types import Receive, Scope, Send
 
 from symloop import events
 from symloop.budget import Budget
 from symloop.budget.bound import Allowance
 from symloop.clock import SYSTEM_CLOCK, Clock
-from symloop.errors import ConfigError
+from symloop.errors import ConfigError, StoreError
+from symloop.logs import log
 from symloop.meter import Meter
 from symloop.meter.billing import CallScope
 from symloop.meter.body import Body
@@ -24,10 +25,10 @@ from symloop.meter.exchange import Exchange, start
 from symloop.meter.reading import check_ids
 from symloop.meter.refusals import Refusal
 from symloop.meter.relay import Delivery, Part, Relay
-from symloop.meter.upstream import AsyncUpstream
+from symloop.meter.upstream import AsyncUpstream, Upstream
 from symloop.money import Dollars
-from symloop.providers.connections import http_client
 from symloop.server import limits
+from symloop.server.gateway.connections import Connections
 from symloop.server.gateway.response import RelayedResponse
 from symloop.server.gateway.upstreams import (
     PROVIDERS,
@@ -37,14 +38,30 @@ from symloop.server.gateway.upstreams import (
     outgoing_request,
 )
 from symloop.server.problems import Problem
-from symloop.server.routes.access import AsUser, UserBody
+from symloop.server.routes.access import as_user, user_body
 from symloop.server.service import Service
 
 METER_NAME = "gateway"
 ALLOWANCE_TOKENS = 1_000_000
 """What `allowance_usd` counts as in a budget of tokens."""
 
+SAVE_TRACES_EVERY_S = 1.0
+
+_LAST_SAVES_S = 2.0
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
+
+_user_body = asynccontextmanager(user_body)
+
+
+@dataclass(frozen=True)
+class _Endpoint:
+    """A route as plain ASGI. FastAPI's dependencies would be a good part of what the gateway adds to a request."""
+
+    serve: Callable[[str, Request, Send], Awaitable[None]]
+    provider: str
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.serve(self.provider, Request(scope, receive), send)
 
 
 class Gateway:
@@ -55,6 +72,8 @@ class Gateway:
     """
 
     _meter: Meter
+    _service: Service
+    _budgets: Sequence[Budget]
 
     def __init__(
         self,
@@ -70,7 +89,7 @@ class Gateway:
             raise ConfigError(f"The gateway has no provider {min(unknown)!r}. Use {' or '.join(PROVIDERS)}.")
         self.clock = clock
         self._providers, self._allowance = dict(providers), allowance
-        self._upstream = AsyncUpstream(http_client or _new_http_client)
+        self._upstream: Upstream = AsyncUpstream(http_client) if http_client else Connections()
         self._calls: set[asyncio.Task[None]] = set()
         self._answered_models: set[str] = set()
 
@@ -94,28 +113,27 @@ class Gateway:
             subscribers=[lambda event: service.metrics.observe(self._for_metrics(event))],
             clock=self.clock,
         )
+        self._service, self._budgets = service, budgets
         router = APIRouter()
-
-        async def forward(request: Request, user: AsUser, content: UserBody) -> Response:
-            scope = CallScope(
-                user=user.id, tags=user.tags, budgets=budgets, cache_namespace=user.tenant, shares_account=True
-            )
-            return await self._forward(request, content, scope)
-
         for provider in PROVIDERS:
-            router.add_api_route(f"/{provider}/{{path:path}}", forward, methods=_METHODS)
+            router.add_route(f"/{provider}/{{path:path}}", _Endpoint(self._serve, provider), methods=_METHODS)  # type: ignore[arg-type]
         return router
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """At the end, stop the calls and the keep-alives. The caller then waits for the replies that are read on."""
-        await asyncio.to_thread(importlib.import_module, "openai")  # So that the first request does not wait for it.
+        self._meter.engine.unsaved_traces = {}
+        saving = asyncio.create_task(self._keep_saving_traces())
         try:
             yield
         finally:
             self.stop_calls()
-            await asyncio.gather(*self._calls, return_exceptions=True)
-            await self._meter.engine.caching.close()
+            saving.cancel()
+            await asyncio.gather(saving, *self._calls, return_exceptions=True)
+            with suppress(TimeoutError, StoreError):  # A store that is down must not keep the server from ending.
+                async with asyncio.timeout(_LAST_SAVES_S):
+                    await self._meter.engine.caching.close()
+                    await self._save_traces()
 
     def stop_calls(self) -> None:
         """Cancel every call in progress."""
@@ -123,10 +141,17 @@ class Gateway:
             if not task.cancelling():
                 task.cancel()
 
-    async def _forward(self, request: Request, content: bytes, scope: CallScope) -> Response:
-        path = request.path_params["path"]
-        provider = request.scope["path"].removesuffix(path).strip("/").rpartition("/")[2]
-        endpoint = find_endpoint(provider, request.method, path)
+    async def _serve(self, provider: str, request: Request, send: Send) -> None:
+        user = await as_user(request)
+        scope = CallScope(
+            user=user.id, tags=user.tags, budgets=self._budgets, cache_namespace=user.tenant, shares_account=True
+        )
+        async with _user_body(request, user, self._service) as content:
+            response = await self._forward(provider, request, content, scope)
+            await response.send(request.receive, send)
+
+    async def _forward(self, provider: str, request: Request, content: bytes, scope: CallScope) -> RelayedResponse:
+        endpoint = find_endpoint(provider, request.method, request.path_params["path"])
         if provider not in self._providers:
             variable = f"{PROVIDERS[provider].environment_prefix}API_KEY"
             raise Problem(404, f"This gateway has no key for {provider}. Its admin can set {variable}.")
@@ -170,6 +195,20 @@ class Gateway:
         delivery.close()  # There is no settlement to wait for.
         return self._upstream.start(http, Relay(delivery=delivery))
 
+    async def _keep_saving_traces(self) -> None:
+        while True:
+            await asyncio.sleep(SAVE_TRACES_EVERY_S)
+            try:
+                await self._save_traces()
+            except StoreError as error:
+                log("warning", "traces_not_saved", error=type(error).__name__)
+
+    async def _save_traces(self) -> None:
+        engine = self._meter.engine
+        if traces := engine.unsaved_traces:
+            engine.unsaved_traces = {}
+            await self._service.store.put_documents(traces)
+
     def _for_metrics(self, event: events.Event) -> events.Event:
         """Users choose the model's name, so it becomes a label only once a provider has answered to it."""
         if isinstance(event, events.CallFinished):
@@ -182,8 +221,3 @@ class Gateway:
 def _token_of(request: Request) -> str:
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     return (scheme.lower() == "bearer" and bearer.strip()) or request.headers["x-api-key"]
-
-
-def _new_http_client() -> httpx2.AsyncClient:
-    client: httpx2.AsyncClient = http_client(importlib.import_module("openai"))
-    return client

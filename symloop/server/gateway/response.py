@@ -6,11 +6,11 @@ import asyncio
 import re
 from collections.abc import Callable
 
-from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Send
 
 from symloop.logs import log
-from symloop.meter.relay import Head, Part
+from symloop.meter.relay import Part
+from symloop.meter.upstream import Head
 from symloop.server import limits
 from symloop.server.gateway.upstreams import CONNECTION_HEADERS
 from symloop.server.problems import Problem
@@ -23,14 +23,14 @@ _WITHHELD_HEADERS = re.compile(
 _ACCOUNT_STATUSES = (401, 402, 403)
 
 
-class RelayedResponse(Response):
+class RelayedResponse:
     """Sends the parts as they come. `leave` is called at the end, or as soon as the user has gone."""
 
     def __init__(self, parts: asyncio.Queue[Part], leave: Callable[[], object]) -> None:
         self._parts, self._leave = parts, leave
-        self.background = None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def send(self, receive: Receive, send: Send) -> None:
+        """Send it through ASGI. Raises `Problem` if there is no response that the user may see."""
         watch = asyncio.create_task(self._watch(receive))
         try:
             await self._relay(send)
