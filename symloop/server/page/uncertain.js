@@ -42,7 +42,7 @@ function charges(view) {
       submit: "Reconcile",
       change(typed) {
         const usd = billedDollars(typed.usd);
-        view.lastReconciled = `hold ${hold.id}`;
+        view.lastChangedRow = `hold ${hold.id}`;
         return {
           write: () => view.api(`holds/${encodeURIComponent(hold.id)}/reconcile`, { method: "POST", body: { usd } }),
           isApplied: (data) => !data.holds.some((each) => each.id === hold.id),
@@ -57,7 +57,7 @@ function charges(view) {
     { name: "Reconcile", isAction: true, cell: form },
   ];
   // A reconciled charge leaves the list, so its outcome is shown above the list.
-  const hasLeft = view.lastReconciled && !holds.some((hold) => `hold ${hold.id}` === view.lastReconciled);
+  const hasLeft = view.lastChangedRow && !holds.some((hold) => `hold ${hold.id}` === view.lastChangedRow);
   return card(
     "Uncertain charges",
     {},
@@ -66,7 +66,7 @@ function charges(view) {
       "Find the real cost in the provider's console and enter it here. That amount becomes spent, and the rest returns to the budgets.",
     ),
     figures([["Charged for now", dollars(total_usd), counted(total, "call")]]),
-    hasLeft && outcome(view, view.lastReconciled),
+    hasLeft && outcome(view, view.lastChangedRow),
     total ? table({ label: "Uncertain charges", columns, items: holds, keyOf: (hold) => hold.id }) : empty("There is nothing to reconcile."),
     pager(view.data),
   );

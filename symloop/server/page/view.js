@@ -11,6 +11,7 @@ export class View {
   loadedAt = null;
   failure = null;
   drafts = new Map(); // Text that is typed and not saved, by the field's id.
+  lastChangedRow = null; // The key of the latest change that takes a row out of its list.
   #changes = new Map(); // The latest change to each control, by its key.
   #latestLoad = null;
   #wantedParams = {};
