@@ -36,6 +36,7 @@ async def explain(
 
 
 def miss_json(miss: Miss) -> dict[str, Any]:
+    """A miss as commands print it with --json."""
     return {"cause": miss.cause, "detail": miss.detail, "tokens": miss.tokens, "cost_usd": miss.cost}
 
 

@@ -46,16 +46,18 @@ class ClearAbove100k:
         return [each for each in history.clearable if each.kind == "tool_result" and each.age >= 3]
 
 
-class Baseline(NamedTuple):
-    """An agent's `cache=` and `trim=`."""
+class Setting(NamedTuple):
+    """What one row of a replay is billed under: an agent's `cache=` and `trim=`."""
 
     cache: Any
     trim: TrimPolicy | None = None
+    marks_cleared_part: bool = True
+    """Whether a marker stays at the end of what was cleared. Other frameworks keep none there."""
 
 
-# The two ways of trimming get the default strategy's markers and keep-alives, so that only the trimming differs.
+# The two ways of trimming get the default strategy's markers and keep-alives, so that caching is not what differs.
 BASELINES = {
-    "timer": Baseline(Timer()),
-    "masking": Baseline(True, MaskAtEveryStep()),
-    "clear-at-100k": Baseline(True, ClearAbove100k()),
+    "timer": Setting(Timer()),
+    "masking": Setting(True, MaskAtEveryStep(), marks_cleared_part=False),
+    "clear-at-100k": Setting(True, ClearAbove100k(), marks_cleared_part=False),
 }

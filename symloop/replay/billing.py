@@ -21,7 +21,7 @@ from symloop.cache import (
 )
 from symloop.errors import ConfigError
 from symloop.models import Model, Prices, find_model
-from symloop.replay.baselines import BASELINES, Baseline
+from symloop.replay.baselines import BASELINES, Setting
 from symloop.replay.bills import Bill, Replay, StepBill
 from symloop.replay.player import Call, Player
 from symloop.replay.schedule import Scheduled, schedule, summarize
@@ -75,9 +75,9 @@ class _Pass:
     earliest makes the shared cache and the strategy's learning see events in the order in which they happened.
     """
 
-    def __init__(self, model: Model, prices: Prices, setting: Baseline, *, closed: bool) -> None:
+    def __init__(self, model: Model, prices: Prices, setting: Setting, *, closed: bool) -> None:
         self.bill = Bill()
-        self._model, self._prices, self._trim, self._closed = model, prices, setting.trim, closed
+        self._model, self._prices, self._setting, self._closed = model, prices, setting, closed
         self._policy, _ = resolve_policy(request=CachePolicy.of(setting.cache)).for_model(model)
         self._learning: dict[tuple[str, bool], Learning] = defaultdict(Learning)
         self._shared_cache = PrefixCache(model.rules)
@@ -109,10 +109,11 @@ class _Pass:
             policy=self._policy,
             learning=self._learning[conversation.agent, conversation.subagent],
             refreshable=frozenset(waits),
-            trim=self._trim,
+            trim=self._setting.trim,
         )
         cache = PrefixCache(self._model.rules) if conversation.started_at is None else self._shared_cache
-        player, steps, bills = Player(driver, request, cache), conversation.steps, []
+        player = Player(driver, request, cache, marks_cleared_part=self._setting.marks_cleared_part)
+        steps, bills = conversation.steps, []
         sent, advanced = list(scheduled.times.items()), 0
         for (at, now), (next_at, until) in zip(sent, [*sent[1:], (len(steps), math.inf)], strict=True):
             yield now
@@ -164,12 +165,12 @@ def _find_priced(name: str) -> tuple[Model, Prices]:
     )
 
 
-def _settings(asked: Iterable[str] | Mapping[str, Any], model: Model, trim: TrimPolicy | None) -> dict[str, Baseline]:
+def _settings(asked: Iterable[str] | Mapping[str, Any], model: Model, trim: TrimPolicy | None) -> dict[str, Setting]:
     if asked and isinstance(asked, Mapping):
-        return {label: Baseline(cache, trim) for label, cache in asked.items()}
+        return {label: Setting(cache, trim) for label, cache in asked.items()}
     names = [asked] if isinstance(asked, str) else list(asked) or _built_in(model)
     baselines = BASELINES.keys() - strategy_names()  # A user's own strategy keeps its name.
-    return {name: BASELINES[name] if name in baselines else Baseline(name, trim) for name in names}
+    return {name: BASELINES[name] if name in baselines else Setting(name, trim) for name in names}
 
 
 def _built_in(model: Model) -> list[str]:

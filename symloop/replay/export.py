@@ -105,6 +105,7 @@ def _requests(log: Sequence[Record]) -> list[_Request]:
             case Step() if record.purpose == "refresh" and requests:
                 requests[-1].keep_alives.append(record)
             case Step() if session.epoch:
+                del ends[record.messages + 1 :]
                 keep, blocks = ends[-1], list[tuple[Block, Message]]()
                 for number in range(len(ends) - 1, record.messages):
                     message = session.messages[number]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from symloop.cache import CacheDriver, Clearable, Marker, Miss, Plan, Purpose, WaitKind
@@ -26,13 +27,21 @@ class Player:
     """Does for one conversation what a live run does around each model call."""
 
     def __init__(
-        self, driver: CacheDriver, request: TextlessRequest, cache: PrefixCache, pinned: Sequence[Marker] = ()
+        self,
+        driver: CacheDriver,
+        request: TextlessRequest,
+        cache: PrefixCache,
+        *,
+        pinned: Sequence[Marker] = (),
+        marks_cleared_part: bool = True,
     ) -> None:
-        self._driver, self._request, self._cache, self._pinned = driver, request, cache, pinned
+        self._request, self._cache, self._pinned = request, cache, pinned
+        # Both have the same planner, which marks the cleared part only for a driver that trims.
+        self._trimmer, self._driver = driver, driver if marks_cleared_part else replace(driver, trim=None)
 
     def step(self, now: float, lasting: int | None = None) -> Call:
         """Trim the current request, and send it."""
-        if cleared := self._driver.clear(self._request.outline, now):
+        if cleared := self._trimmer.clear(self._request.outline, now):
             self._request.clear(cleared)
         return self._send(now, "step", lasting, cleared)
 

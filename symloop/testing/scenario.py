@@ -103,7 +103,7 @@ def play(strategy: Any, scenario: Scenario, *, trim: bool | TrimPolicy = False) 
 def _conversation(driver: CacheDriver, scenario: Scenario, number: int) -> Iterator[Played]:
     model, requests = find_model(scenario.model), scenario.conversations[number]
     current = TextlessRequest(model, [NamedBlock(kind, tokens, "head") for kind, tokens in scenario.head])
-    player = Player(driver, current, PrefixCache(model.rules), scenario.pinned)
+    player = Player(driver, current, PrefixCache(model.rules), pinned=scenario.pinned)
 
     def played(call: Call) -> Played:
         return Played(

@@ -54,6 +54,10 @@ async def forks_of_one_session(agent):
         yield (await agent.run(f"Question {number}", session=await agent.sessions.fork(parent))).session
 
 
+async def a_trimmed_run(agent):
+    yield (await agent.replace(tools=[read], trim=True, max_steps=70).run("Read")).session
+
+
 def answer(request):
     return Call("read", {"page": request.step}) if request.prompt == "Read" and request.step < 60 else "Ok."
 
@@ -78,6 +82,7 @@ async def record(pattern, gap_s=20):
         (a_document_ahead_of_each_question, 20),
         (a_fan_out, 0),
         (forks_of_one_session, 20),
+        (a_trimmed_run, 0),
     ],
 )
 async def test_replay_gives_the_bill_that_the_sessions_had(pattern, gap_s):
