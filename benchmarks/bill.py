@@ -93,7 +93,7 @@ def chart(ratios):
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 {bottom + 44}" width="760" role="img" '
         'font-family="system-ui, sans-serif" font-size="12" fill="#1c2128">',
-        f'<title>Input bill against an ideal cache</title><rect width="760" height="{bottom + 44}" rx="6" fill="#fff"/>',
+        f'<title>Input bill over the ideal</title><rect width="760" height="{bottom + 44}" rx="6" fill="#fff"/>',
         '<text x="20" y="30" font-size="17" font-weight="600">Input bill, as a multiple of an ideal cache</text>',
         f'<text x="20" y="50" fill="#59636e">Simulated on recorded traffic, at {MODEL.partition(":")[2]} prices, '
         "with sessions kept open. Shorter is better.</text>",

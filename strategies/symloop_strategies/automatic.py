@@ -6,6 +6,7 @@ class Automatic(Prefix):
     """The prefix, and the provider's own marker on the last block."""
 
     def place(self, layout: Layout, held: Markers) -> Markers:
+        """Where the provider's marker would land on a block that is not sent again, ours marks the tail instead."""
         markers = super().place(layout, held)
         if len(markers) == layout.slots or len(layout.blocks) == layout.first_message:
             return markers
@@ -14,4 +15,5 @@ class Automatic(Prefix):
         return (*markers, Marker(tail.index)) if (tail := layout.tail) else markers
 
     def supports(self, rules: Rules) -> bool:
+        """Only where the provider can be asked for its own marker."""
         return rules.automatic

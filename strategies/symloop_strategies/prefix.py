@@ -5,6 +5,7 @@ class Prefix:
     """Cache the tools and instructions, which every conversation shares."""
 
     def place(self, layout: Layout, held: Markers) -> Markers:
+        """As many of `head_points` as fit."""
         return tuple(Marker(index) for index in head_points(layout)[: layout.slots])
 
 

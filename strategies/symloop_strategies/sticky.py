@@ -3,14 +3,15 @@ from symloop_strategies.prefix import Prefix
 
 
 class Sticky(Prefix):
-    """The prefix, and one anchor that stays put for the whole of a user's turn."""
+    """The prefix, and one marker that stays put for the whole of a user's turn."""
 
     def place(self, layout: Layout, held: Markers) -> Markers:
+        """The turn's marker takes a slot only if the prefix leaves one."""
         markers = super().place(layout, held)
-        return (*markers, *anchor(layout, held)) if len(markers) < layout.slots else markers
+        return (*markers, *turn_marker(layout, held)) if len(markers) < layout.slots else markers
 
 
-def anchor(layout: Layout, held: Markers) -> Markers:
+def turn_marker(layout: Layout, held: Markers) -> Markers:
     """At the turn's first closed boundary that reaches the minimum."""
     start = layout.turns[-1].index if layout.turns else layout.first_message
     for marker in held:
