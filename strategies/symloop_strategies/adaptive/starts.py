@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
+from types import NoneType
 from typing import Any, Literal, get_args
 
 from symloop.cache import Layout, Opened, ttl_seconds
@@ -26,10 +28,11 @@ class Starts:
         self._sent_at: dict[str, int] = {}
         self._gaps_s: dict[_Part, list[int | None]] = {part: [] for part in _PARTS}
         with suppress(AttributeError, KeyError, TypeError):  # What cannot be read counts as never learned.
-            self._sent_at = {prefix: round(at) for prefix, at in saved["sent_at"].items()}
-            self._gaps_s = {
-                part: [gap if gap is None else round(gap) for gap in saved["gaps_s"][part]] for part in _PARTS
-            }
+            sent_at, gaps_s = saved["sent_at"], {part: saved["gaps_s"][part] for part in _PARTS}
+            if set(map(type, sent_at.values())) <= {int}:
+                self._sent_at = sent_at
+            if all(type(gaps) is list and set(map(type, gaps)) <= {int, NoneType} for gaps in gaps_s.values()):
+                self._gaps_s = gaps_s
 
     def with_start(self, start: Opened) -> dict[str, Any]:
         """The JSON to keep once another conversation has started."""
@@ -41,7 +44,9 @@ class Starts:
         sent_at = self._sent_at.copy()
         for prefix in (*start.head, *start.prompt):
             sent_at[prefix] = max(sent_at.pop(prefix, 0), round(start.at))
-        return {"sent_at": dict(list(sent_at.items())[-_PREFIXES_KEPT:]), "gaps_s": gaps_s}
+        while len(sent_at) > _PREFIXES_KEPT:
+            del sent_at[next(iter(sent_at))]
+        return {"sent_at": sent_at, "gaps_s": gaps_s}
 
     def shared_points(self, layout: Layout) -> dict[int, str]:
         """The blocks of a cold request that other conversations are likely to read, each with the TTL for it."""
@@ -68,14 +73,14 @@ class Starts:
     def _best_ttl(self, layout: Layout, part: _Part) -> str | None:
         """What would have been cheapest for this part over the recent conversations; None for not writing it."""
         rates, gaps_s = layout.rates, self._gaps_s[part]
+        known_s = sorted([gap_s for gap_s in gaps_s if gap_s is not None])
         presumed = 0 if part == "prompt" else _PRESUMED_READS
         count = len(gaps_s) + presumed + 1  # And one that nobody reads, so that one lucky gap decides nothing.
 
         def cost(ttl: str | None) -> int:
             if ttl is None:
                 return count * rates.input
-            life_s = ttl_seconds(ttl)
-            reads = presumed + sum([gap_s is not None and gap_s < life_s for gap_s in gaps_s])
+            reads = presumed + bisect_left(known_s, ttl_seconds(ttl))
             return reads * rates.read + (count - reads) * rates.write_at(ttl)
 
         return min((None, layout.rules.ttls[0], layout.tools_ttl or layout.rules.ttls[-1]), key=cost)
