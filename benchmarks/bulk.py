@@ -136,7 +136,8 @@ def run_job(environment, store, count, options, answer=None, *, model=f"anthropi
         if is_peer:
             import anthropic
 
-            return await run_peer(anthropic.AsyncAnthropic(), documents(count, 500), is_batched="max_wait_s" in options)
+            await run_peer(anthropic.AsyncAnthropic(), documents(count, 500), is_batched="max_wait_s" in options)
+            return
         agent = Agent(model=model, instructions=INSTRUCTIONS, store=store, max_output_tokens=4096)
         async for _, result in agent.run_as_completed(documents(count, 500), **options):
             assert result.outcome is Outcome.DONE

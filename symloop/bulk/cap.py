@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 
 from symloop.budget import Balance, Exhausted
 from symloop.metering import Payer
@@ -16,6 +17,8 @@ _MARGIN = 1.25
 _SPARE_RUNS = 3
 # Prompts differ in size, so one that does not fit says little about the next.
 _REFUSALS_TO_CLOSE = 20
+# If the process dies, the holds of the calls on their way stay charged. They may be this much of what is left.
+MOST_AT_RISK = 1 / 8
 
 
 class Cap:
@@ -30,7 +33,8 @@ class Cap:
         self._guess = self._dearest = self._spent = NOTHING
         self._whole_runs = 0
         self._cheapest_whole: Amount | None = None
-        self._refusals = 0
+        self._refusals = self._calls_at_risk = 0
+        self._one_by_one, self._call_ended = asyncio.Lock(), asyncio.Event()
         self._closed_by: Exhausted | None = None
 
     @property
@@ -63,6 +67,24 @@ class Cap:
         if self._closed_by:
             payer.refusal = Exhausted(self._closed_by.balance, self._closed_by.needed)
             raise payer.refusal
+
+    def can_hold(self, hold: Amount, *, times: float) -> bool:
+        """Whether what is left covers so many holds of this size."""
+        return self._short_of(hold, times=times) is None
+
+    @asynccontextmanager
+    async def at_risk(self, hold: Amount) -> AsyncIterator[None]:
+        """Surrounds a call that a crash would lose, so that no crash can leave a job without the money to finish."""
+        async with self._one_by_one:
+            while self._calls_at_risk and not self.can_hold(hold, times=(self._calls_at_risk + 1) / MOST_AT_RISK):
+                self._call_ended.clear()
+                await self._call_ended.wait()
+            self._calls_at_risk += 1
+        try:
+            yield
+        finally:
+            self._calls_at_risk -= 1
+            self._call_ended.set()
 
     def paid(self, payer: Payer) -> None:
         """Take note of a settlement."""
@@ -97,7 +119,7 @@ class Cap:
 
     def _has_room(self) -> bool:
         if self._begun:
-            return self._short_of(self._expected(), times=_MARGIN * (len(self._begun) + 1 + _SPARE_RUNS)) is None
+            return self.can_hold(self._expected(), times=_MARGIN * (len(self._begun) + 1 + _SPARE_RUNS))
         if self._cheapest_whole and (short := self._short_of(self._cheapest_whole, times=1)):
             self._closed_by = Exhausted(short, self._cheapest_whole)  # What is left would buy only a part of an answer.
         return True

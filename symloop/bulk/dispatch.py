@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from symloop.budget import Exhausted
 from symloop.bulk.activity import Activity, Place
 from symloop.bulk.advisor import Advice, Advisor
-from symloop.bulk.cap import Cap
+from symloop.bulk.cap import MOST_AT_RISK, Cap
 from symloop.bulk.experience import Experience
 from symloop.bulk.forecast import Forecast
+from symloop.bulk.output_limit import is_cut_off, likely_hold, shortened, sufficient_limit
 from symloop.bulk.queued_call import QueuedCall
 from symloop.bulk.queues import Queues
 from symloop.bulk.record import JobRecord
@@ -31,8 +33,6 @@ _TRIES_PER_TIER = 3
 # Being turned away by a full queue or a rate limit counts as this much of a try.
 _TRY_IF_TURNED_AWAY = 0.2
 _PAUSE_FOR_CAPACITY_S = 2
-# A queued request's hold is mostly its output limit. So under a cap, that is a few times the longest reply so far.
-_OUTPUT_HEADROOM, _LEAST_OUTPUT_LIMIT, _REPLIES_TO_JUDGE_BY = 4, 1024, 16
 
 
 @dataclass(kw_only=True, slots=True)
@@ -47,6 +47,8 @@ class JobParts:
     queues: Queues
     can_wait: bool
     cap: Cap = field(default_factory=Cap)
+    open_runs: int = 0
+    """A run is open from the reading of its prompt until the caller has taken its result."""
 
 
 @dataclass(kw_only=True, eq=False, slots=True)
@@ -128,7 +130,7 @@ class RunDispatcher:
                 if left := [tier for tier in tiers if tries.get(tier, 0) < _TRIES_PER_TIER]:
                     advice = await job.advisor.choose(partial(self._forecast.of, call), left, self.place)
             try:
-                if reply := await self._try(self._informed(call), request, advice, may_shorten=not tries):
+                if reply := await self._try(self._informed(call), advice, may_shorten=not tries):
                     return reply
                 tries[advice.tier] += 1
             except ProviderError as error:
@@ -147,21 +149,26 @@ class RunDispatcher:
             return replace(call, cache=cache)
         return replace(call, cache=cache, terms=replace(call.terms, useful_output_tokens=useful_tokens))
 
-    async def _try(self, call: PaidCall, request: SessionRequest, advice: Advice, *, may_shorten: bool) -> Reply | None:
+    async def _try(self, call: PaidCall, advice: Advice, *, may_shorten: bool) -> Reply | None:
+        """One attempt. None stands for a reply that was cut off only because we lowered its limit."""
         job, tier, expected = self.job, advice.tier, self._forecast.of(call)
+        ticket, self.adopted = self.adopted, None
+        limit = wanted = call.request.max_output_tokens
+        if may_shorten and self._is_cap_tight(call, tier):
+            limit = sufficient_limit(call.request, job.experience)
+        if is_shortened := ticket.is_shortened if ticket else limit < wanted:
+            call = shortened(call, limit)
         if isinstance(tier, QueuedTier):
             queue, policy = job.experience.queues[tier.name], call.cache.policy
-            ticket, self.adopted = self.adopted, None
             ttl = None if policy.ttl or policy.tools_ttl else expected.ttl_in_queue(queue.took_s)
             reply = await QueuedCall(
                 call=call,
-                request=request,
                 tier=tier,
                 queues=job.queues,
                 place=self.place,
                 session_id=self.session_id,
                 give_up_at=advice.give_up_at,
-                max_output_tokens=self._shortened_limit(request) if may_shorten else request.max_output_tokens,
+                is_shortened=is_shortened,
                 ttl=ttl,
                 ticket=ticket,
             ).make()
@@ -169,22 +176,26 @@ class RunDispatcher:
             readable = 0 if ticket else expected.readable(took_s=queue.took_s or 0, ttl=ttl)
             hit_rate = queue.hit_rate
         else:
-            reply = await (replace(call, request=at_tier(request, tier)) if tier else call).make()
+            async with job.cap.at_risk(likely_hold(call.request)) if job.record else nullcontext():
+                reply = await (replace(call, request=at_tier(call.request, tier)) if tier else call).make()
             readable = expected.readable()
             hit_rate = job.experience.live_hit_rate(is_own=readable > expected.shared)
-        if reply and reply.usage:
+        if is_shortened and is_cut_off(reply):
+            return None
+        if reply.usage:
             self._forecast.count_hit(expected, reply.usage, readable=readable, hit_rate=hit_rate)
             self._forecast.add_reply(call, expected, reply, reply.usage)
             if tier:
                 job.advisor.answered(tier, reply.usage, call.payer.reporter)
         return reply
 
-    def _shortened_limit(self, request: SessionRequest) -> int:
-        experience = self.job.experience
-        if not self.job.cap.applies or experience.replies < _REPLIES_TO_JUDGE_BY:
-            return request.max_output_tokens
-        enough = max(_LEAST_OUTPUT_LIMIT, _OUTPUT_HEADROOM * experience.longest_reply_tokens)
-        return min(request.max_output_tokens, request.min_output_tokens - 1 + enough)
+    def _is_cap_tight(self, call: PaidCall, tier: Tier | None) -> bool:
+        """Whether the size of their holds would keep the job's calls waiting for each other."""
+        job = self.job
+        if not job.cap.applies or not (job.record or isinstance(tier, QueuedTier)):
+            return False
+        holds = job.open_runs if isinstance(tier, QueuedTier) else job.open_runs / MOST_AT_RISK
+        return not job.cap.can_hold(likely_hold(call.request), times=holds)
 
     async def _tries_used_by(self, error: ProviderError, tier: Tier, call: PaidCall) -> float:
         if error.kind == QUEUE_IS_FULL or was_crowded_out(error):

@@ -59,8 +59,7 @@ class Job(Generic[Output]):
             self._start = replace(self._start, budget=self._record.budgets(self._start.budget))
         self._runs: set[asyncio.Task[None]] = set()
         self._finished: asyncio.Queue[_Finished | None] = asyncio.Queue()
-        # A run is open from the reading of its prompt until the caller has taken its result.
-        self._open_runs = self._open_bytes = 0
+        self._open_bytes = 0
         self._result_taken = asyncio.Event()
         self._parts: JobParts
 
@@ -79,7 +78,8 @@ class Job(Generic[Output]):
             feeding = asyncio.create_task(self._feed())
             stack.push_async_callback(cancel_all, {feeding})
             while finished := await self._finished.get():
-                self._open_runs, self._open_bytes = self._open_runs - 1, self._open_bytes - finished.prompt_bytes
+                self._parts.open_runs -= 1
+                self._open_bytes -= finished.prompt_bytes
                 self._result_taken.set()
                 yield finished.position, finished.result
             await feeding  # If reading the prompts failed, that is raised only now that the begun runs have ended.
@@ -139,9 +139,9 @@ class Job(Generic[Output]):
         parts, concurrency = self._parts, self._settings.concurrency
         if not parts.queues.all_claimed.is_set() and self._finished.empty():
             return False  # The open runs wait until the prompts of an earlier start's requests have been read.
-        if self._open_runs < concurrency:
+        if parts.open_runs < concurrency:
             return False
-        return not parts.can_wait or self._open_runs >= MAX_WAITING_RUNS or self._open_bytes >= MAX_WAITING_BYTES
+        return not parts.can_wait or parts.open_runs >= MAX_WAITING_RUNS or self._open_bytes >= MAX_WAITING_BYTES
 
     def _end_when_runs_have(self) -> None:
         asyncio.gather(*self._runs, return_exceptions=True).add_done_callback(lambda _: self._finished.put_nowait(None))
@@ -149,7 +149,7 @@ class Job(Generic[Output]):
     def _begin_run(self, position: int, prompt: UserPrompt) -> None:
         dispatcher = RunDispatcher(job=self._parts, place=Place(self._parts.activity))
         start = replace(self._start, prompt=prompt, dispatcher=dispatcher)
-        self._open_runs += 1
+        self._parts.open_runs += 1
         try:
             parts = read_parts(prompt, "prompt")
             if not parts.blocks or parts.results:

@@ -45,7 +45,7 @@ class JobRecord:
         """Be the only process that runs this job."""
         try:
             lease = await self._store.open_session(
-                SessionKey(self._user or "", f"job/{self._name}"),
+                SessionKey(self._user or "", f"job:{self._name}"),
                 agent=self._agent.settings.name,
                 create=True,
                 wait_s=_WAIT_FOR_EARLIER_START_S,
@@ -82,7 +82,7 @@ class JobRecord:
             [digest],
         ).fetchone()
         run_id = f"{digest}-{times}"  # Equal inputs each get a run of their own.
-        return f"job/{self._name}/{run_id}", run_id
+        return f"job:{self._name}:{run_id}", run_id
 
     async def forget(self, session_id: str) -> None:
         """Delete an input's session, so that the next start of the job takes it for a new one."""

@@ -30,8 +30,9 @@ class TierRequest(MeteredRequest):
         return _TierBody(self, self.original.encode(plan, prefers_stream=prefers_stream))
 
 
-def at_tier(request: SessionRequest, tier: Tier, send: Send | None = None) -> TierRequest:
+def at_tier(request: MeteredRequest, tier: Tier, send: Send | None = None) -> TierRequest:
     """The request, to be sent by `send`, or else by its provider as usual."""
+    assert isinstance(request, SessionRequest)
     common = {field.name: getattr(request, field.name) for field in fields(MeteredRequest)}
     # A queue fixes its price when it takes a request. Flex is only asked for, and so is held at the usual price.
     if isinstance(tier, QueuedTier):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import io
 import json
 import re
 import sys
@@ -40,7 +41,7 @@ def read_inputs(path: str, field: str | None) -> Iterator[Input]:
         raise ConfigError(f"{path} is not a file of lines. Save it as JSON Lines (.jsonl) or as CSV (.csv).")
     read = {".csv": _rows, ".tsv": _rows, ".jsonl": _json_values, ".ndjson": _json_values}.get(suffix, _texts)
     try:
-        with open(sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
+        with io.TextIOWrapper(sys.stdin.buffer if path == "-" else Path(path).open("rb"), encoding="utf-8-sig") as file:
             yield from _with_texts(read(_lines(file), field), field)
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror or error}.") from None

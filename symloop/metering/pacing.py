@@ -13,6 +13,7 @@ the network's, so it is real time, whatever clock the caller has.
 from __future__ import annotations
 
 import asyncio
+import re
 import threading
 import time
 from collections import deque
@@ -30,7 +31,8 @@ from symloop.providers.base import Account
 
 MAX_PAUSE_S = 120
 """A provider that asks for a longer wait than this has failed, as far as one call is concerned."""
-_UNSTATED_PAUSE_S = 0.5
+# Where a 429 does not say how long to wait, the pause doubles until a request is accepted.
+_FIRST_PAUSE_S, _LONGEST_UNSTATED_PAUSE_S = 0.5, 16
 _IN_DOUBT_S = 0.5
 _FIRST_BURST = 50
 # One more request may be in doubt for every so many that were accepted: before any refusal, and after one.
@@ -104,6 +106,7 @@ class _Line:
         self.accepted = 0
         self._accepted_at_refusal: int | None = None
         self._sent_at_refusal = 0
+        self._unstated_pause_s = _FIRST_PAUSE_S
 
     def has_room_for_doubt(self) -> bool:
         oldest = time.monotonic() - _IN_DOUBT_S
@@ -122,11 +125,13 @@ class _Line:
     def accept(self, permit: Permit) -> None:
         self.accepted += self.in_doubt.pop(permit, None) is not None
 
-    def refuse(self, *, number: int, pause_s: float, now: float) -> None:
-        self.limits.pause(now + pause_s)
+    def refuse(self, *, number: int, pause_s: float | None, now: float) -> None:
         if number > self._sent_at_refusal:  # The rest of a burst that was refused brings no news.
             self._sent_at_refusal = self.limits.sent.requests
             self.limits.learn_from_refusal(accepted=self.accepted, now=now)
+            doubled_s = min(2 * self._unstated_pause_s, _LONGEST_UNSTATED_PAUSE_S)
+            self._unstated_pause_s = doubled_s if self.accepted == self._accepted_at_refusal else _FIRST_PAUSE_S
+        self.limits.pause(now + (self._unstated_pause_s if pause_s is None else pause_s))
         self._accepted_at_refusal = self.accepted
 
     def wake_front(self) -> None:
@@ -173,14 +178,14 @@ class Permit:
                 line.accepted -= 1  # It was out for so long that it had been counted.
             if isinstance(error, Exhausted):  # It was never sent.
                 line.limits.give_back(self._load, self._clock.now())
-            if isinstance(error, ProviderError) and (pause_s := _pause_after(error)) is not None:
+            if isinstance(error, ProviderError) and _is_passing_limit(error):
                 if line.accepted > self._accepted_before:
                     _crowded_out.add(error)
-                line.refuse(number=self._sent_then.requests, pause_s=pause_s, now=self._clock.now())
+                line.refuse(number=self._sent_then.requests, pause_s=error.retry_after_s, now=self._clock.now())
             line.wake_front()
 
 
-def _pause_after(error: ProviderError) -> float | None:
-    """How long all calls should wait after this error, if it comes from a rate limit that will soon pass."""
-    pause_s = _UNSTATED_PAUSE_S if error.retry_after_s is None else error.retry_after_s
-    return pause_s if error.status == 429 and error.retryable and pause_s <= MAX_PAUSE_S else None
+def _is_passing_limit(error: ProviderError) -> bool:
+    """Whether the error comes from a rate limit that will soon pass. Flex's lack of capacity is no limit of ours."""
+    is_limit = error.status == 429 and not re.search(r"resource.unavailable", str(error), re.IGNORECASE)
+    return is_limit and error.retryable and (error.retry_after_s or 0) <= MAX_PAUSE_S

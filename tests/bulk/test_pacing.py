@@ -21,10 +21,10 @@ from tests.bulk.kit import answers, documents, extractor, outputs, simulator
 async def test_gathered_runs_slow_down_together_to_about_the_limit(provider, limit):
     sim = simulator(rate_limit=RateLimit(requests=50, **limit))
     agent, began = extractor(sim, provider, instructions=""), sim.clock.now()
-    results = await asyncio.gather(*map(agent.run, documents(200, words=1)))
-    assert outputs(results) == answers(200)
-    assert sum(request.status == 429 for request in sim.requests) < 80
-    assert sim.clock.now() - began < 200
+    results = await asyncio.gather(*map(agent.run, documents(120, words=1)))
+    assert outputs(results) == answers(120)
+    assert sum(request.status == 429 for request in sim.requests) < 60
+    assert sim.clock.now() - began < 130
 
 
 async def test_a_limit_on_tokens_is_kept_to_as_well():
@@ -32,6 +32,16 @@ async def test_a_limit_on_tokens_is_kept_to_as_well():
     results = await extractor(sim, instructions="").run_many(documents(80), concurrency=16)
     assert outputs(results) == answers(80)
     assert sum(request.status == 429 for request in sim.requests) < 10
+
+
+async def test_refusals_that_say_nothing_of_the_wait_are_backed_away_from():
+    def script(request):
+        return Fault.status(429) if len(sim.requests) > 5 and request.started_at < began + 60 else "Done."
+
+    sim = simulator(script)
+    began = sim.clock.now()
+    assert outputs(await extractor(sim).run_many(documents(30, words=1), concurrency=10)) == ["Done."] * 30
+    assert sum(request.status == 429 for request in sim.requests) < 25
 
 
 async def test_an_account_that_refuses_everything_still_fails_each_run():

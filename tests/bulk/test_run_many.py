@@ -190,3 +190,16 @@ async def test_a_job_cannot_run_twice_at_once(store, monkeypatch):
         await anext(first)
         with pytest.raises(SessionError, match="'letters' is running already"):
             await agent.run_many(["A."], job="letters")
+
+
+async def test_a_crash_could_cost_a_named_job_only_a_small_part_of_its_budget(store):
+    held = []
+
+    async def script(request):
+        held.append(sum(hold.amount.usd for hold in await store.holds()))
+        return Reply("word " * 3000) if " 29." in request.prompt else echo(request)
+
+    agent = extractor(simulator(script), store=store)
+    results = await agent.run_many(documents(30), job="invoices", budget=Budget(usd=4))
+    assert outputs(results) == [*answers(29), "word " * 3000]
+    assert max(held) <= 0.55

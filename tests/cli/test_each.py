@@ -50,7 +50,7 @@ def test_failures_and_a_spent_budget_show_in_the_lines_and_the_exit_code(cli, si
 
 
 def test_a_prompt_follows_each_input(cli, sim, orders):
-    cli("run", "shop:Shop", "Summarise it.", "--each", "orders.txt", "--concurrency", "1")
+    cli("run", "shop:Shop", "Summarise it.", "--each", "-", stdin=b"one\n")
     assert [block["text"] for block in sim.requests[0].body["messages"][0]["content"]] == ["one", "Summarise it."]
 
 
