@@ -16,7 +16,7 @@ from symloop.conversation.encoded import EncodedRequest
 from symloop.conversation.epochs import Continuation, continuation, reason_for
 from symloop.conversation.journal import Journal
 from symloop.conversation.live import LiveSession, live
-from symloop.conversation.models import ModelList, another_model_may_help
+from symloop.conversation.models import ModelList
 from symloop.conversation.pinned import MarkedPrompt, pinned_markers
 from symloop.conversation.replies import clean_reply, partial_output, wait_after
 from symloop.conversation.request import CallSpec, SessionRequest, output_limit, prompt_size, terms_for
@@ -86,9 +86,9 @@ class Conversation:
                     partial(self.attempt, spec), max_attempts=max_attempts, clock=self.settings.clock
                 )
             except ProviderError as error:
-                if error.cause is ErrorCause.OVERFLOW and self._lowers_output_limit(spec, error):
+                if error.blames_request and self._lowers_output_limit(spec, error):
                     continue
-                if not (another_model_may_help(error) and self.models.fail_over()):
+                if error.blames_request or error.cause is ErrorCause.SAFETY or not self.models.fail_over():
                     raise
 
     async def attempt(self, spec: CallSpec) -> Reply:
@@ -282,11 +282,14 @@ class Conversation:
         )
 
     def _lowers_output_limit(self, spec: CallSpec, error: ProviderError) -> bool:
-        """Some servers count the output limit against the window. Say whether the overflow has lowered that limit."""
+        """Servers cap the output limit, or count it against the window. Say whether the error has lowered ours."""
         encoded, _ = self.encoded(spec.messages, spec.note, spec.edits)
-        before = self._output_limit(spec, encoded)
-        self.models.note_overflow(error)
-        return self._output_limit(spec, encoded) < before
+        before, wanted = self._output_limit(spec, encoded), self.settings.max_output_tokens
+        self.models.learn_room(error, output_limit=before, wanted=wanted, prompt_tokens=encoded.totals[-1].guess_tokens)
+        if (after := self._output_limit(spec, encoded)) < min(before, wanted):
+            message = f"{self.model.name} has no room for max_output_tokens={wanted}, so replies get a lower limit."
+            self.reporter.notice(Notice("output_limit_lowered", message))
+        return after < before
 
     @cached_property
     def _routing_key(self) -> str:
@@ -317,7 +320,7 @@ class Conversation:
             planner=cache.planner.snapshot(),
         )
         # Edits and the epoch are recorded only now that the call has succeeded, so that a failure drops nothing.
-        for edit in spec.edits:
+        for edit in () if reply.stop is Stop.REFUSED else spec.edits:
             self.edit(edit)
         if going_on.epoch is not self.session.epoch:
             self.session.append(going_on.epoch)

@@ -11,7 +11,11 @@ from symloop.metering import load_corrections
 from symloop.providers import Provider
 from symloop.store import Store
 
-_STATED_WINDOW = re.compile(r"(?:context[ _](?:length|window|size)|model[ _]len(?:gth)?)\D{0,24}(\d{4,})", re.I)
+_STATED_WINDOW = re.compile(
+    r"(?:context[ _](?:length|window|size)|model[ _]len(?:gth)?)\D{0,24}(\d[\d,]{3,}\d|\d{4})", re.I
+)
+_BLAMES_OUTPUT_LIMIT = re.compile(r"max_\w*tokens.*\d{4}|\d{4}.*(output|completion) tokens", re.I)
+_LEAST_OUTPUT_CAP = 1000
 
 
 @dataclass(slots=True)
@@ -25,6 +29,8 @@ class ModelList:
     """The window of the model in use as one of its errors gave it. A local model's is known in no other way."""
     is_window_tight: bool = False
     """A request has overflowed although we knew the window, so our count of its prompt was too low."""
+    output_cap: int | None = None
+    """The highest output limit to ask for, once the model has rejected a higher one without saying what fits."""
     _position: int = 0
     _has_corrections: bool = False
 
@@ -64,17 +70,20 @@ class ModelList:
         """Move to the next model, and say whether there was one."""
         if not self.has_fallback:
             return False
-        self._position, self.stated_window, self.is_window_tight = self._position + 1, None, False
+        self._position += 1
+        self.stated_window, self.is_window_tight, self.output_cap = None, False, None
         return True
 
-    def note_overflow(self, error: ProviderError) -> None:
-        """Learn from a request that did not fit the window."""
-        known, stated = self.window, _STATED_WINDOW.search(str(error))
-        self.stated_window = int(stated[1]) if stated else self.stated_window
-        self.is_window_tight = self.window == known
-
-
-def another_model_may_help(error: ProviderError) -> bool:
-    """Whether to fail over. Filters differ between providers, but a safety stop must end the run."""
-    is_filtered = error.rejected is not None and error.rejected.kind == "filtered"
-    return is_filtered or not (error.blames_request or error.cause is ErrorCause.SAFETY)
+    def learn_room(self, error: ProviderError, *, output_limit: int, wanted: int, prompt_tokens: int) -> None:
+        """Learn from a rejected request that had this `output_limit`. `wanted` is the agent's own limit."""
+        if error.cause is ErrorCause.OVERFLOW:
+            known, stated = self.window, _STATED_WINDOW.search(str(error))
+            self.stated_window = int(stated[1].replace(",", "")) if stated else self.stated_window
+            self.is_window_tight = self.window == known
+            may_be_the_limit = self.window is None and output_limit > prompt_tokens // 4
+        else:
+            may_be_the_limit = error.cause is ErrorCause.REQUEST and bool(_BLAMES_OUTPUT_LIMIT.search(str(error)))
+        if may_be_the_limit and output_limit > wanted:  # A summary asks for more than the agent does.
+            self.output_cap = wanted
+        elif may_be_the_limit and output_limit // 2 >= _LEAST_OUTPUT_CAP:
+            self.output_cap = output_limit // 2

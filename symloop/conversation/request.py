@@ -141,6 +141,7 @@ def output_limit(
     limit = min(wanted, rules.max_output_tokens or wanted)
     if limit < wire.min_output_tokens:
         raise ConfigError(f"max_output_tokens={limit} is too low. These options need {wire.min_output_tokens} or more.")
+    limit = max(min(limit, models.output_cap or limit), wire.min_output_tokens)
     if not (window := models.window):
         return limit
     # Our count of the prompt can be wrong either way. So the limit has a floor, to which an overflow takes it.

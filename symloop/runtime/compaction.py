@@ -50,9 +50,11 @@ async def compact_if_full(run: Run, *, is_overfull: bool = False) -> bool:
         try:
             await conversation.call(spec)
         except ProviderError as error:
-            if error.cause is not ErrorCause.OVERFLOW:
+            if not error.blames_request:
                 raise
-            conversation.summary_tries_left = 0  # The history only grows, so it will never fit.
+            # The history only grows, so one that does not fit never will. Another fault may be cured by the next step.
+            is_hopeless = error.cause is ErrorCause.OVERFLOW
+            conversation.summary_tries_left = 0 if is_hopeless else conversation.summary_tries_left - 1
             break
         if isinstance(session.log[-1], Compaction):
             session.drop_before(session.length - 1)
@@ -67,7 +69,7 @@ def _is_worth_compacting(run: Run, covered: int, is_overfull: bool) -> bool:
     # Where the tools and instructions or the newest turn fill the window, a summary would cost money and free nothing.
     freed = encoded.totals[covered].guess_tokens - head.guess_tokens
     if is_overfull:
-        return freed >= end.guess_tokens // 2
+        return freed >= end.guess_tokens // 4
     limit = run.settings.compact_at_tokens or _default_limit(run)
     if limit is None or freed < limit // 10:
         return False

@@ -14,18 +14,19 @@ from symloop.errors import ProviderError
 from symloop.messages import Stop
 from symloop.runtime.run import Run
 from symloop.runtime.stand_ins import DECLINED
-from symloop.runtime.suspects import Guess, Suspects
-from symloop.session import Edited, Session, Step, VisibleMessages, Withdrawn
+from symloop.runtime.suspects import Guess, Suspects, last_prompt
+from symloop.session import Edited, Record, Session, Step, VisibleMessages, Withdrawn
 
-MAX_GUESSES = 16
+REFUSED = "refused"
+MAX_GUESSES = 24
 """How many edits are tried for one reply."""
 
 
 class Recovery:
     """The search for an edit that gets one step's request accepted."""
 
-    def __init__(self, run: Run) -> None:
-        self.edits: tuple[Edited, ...] = ()
+    def __init__(self, run: Run, edits: tuple[Edited, ...] = ()) -> None:
+        self.edits = edits
         """What the next request should try."""
         self._run = run
         self._earlier_edits: tuple[Edited, ...] = ()
@@ -51,37 +52,37 @@ class Recovery:
         return False
 
     def _guesses_for(self, error: ProviderError) -> Iterator[Guess]:
-        session = self._run.session
-        last = session.messages[-1]  # A resumed run can also begin with a prompt, which an outage left unanswered.
-        has_new_prompt = last.role == "user" and not (self._run.steps or last.is_note or last.results)
+        session, step = self._run.session, self._run.session.last_step
         messages = reduce(VisibleMessages.edited, self.edits, session.messages)
-        # A filter that has passed the history before most likely objects to the new prompt, unless this is a repeat.
-        may_clear_all = not (has_new_prompt and session.last_step) or _was_last_prompt_rejected(session)
-        return Suspects(messages, has_new_prompt=has_new_prompt).guesses(error, may_clear_all=may_clear_all)
+        return Suspects(messages, task=_task_of(self._run)).guesses(
+            error,
+            is_repeat=any(isinstance(record, Withdrawn) for record in _since_last_answer(session)),
+            has_passed_before=step is not None and step.model == self._run.conversation.model.name,
+        )
 
 
-def set_aside_refused(run: Run) -> None:
-    """Before a new prompt: a model goes on refusing for as long as it sees what it refused."""
-    session = run.session
-    if session.last_step and session.last_step.stop is Stop.REFUSED:
-        suspects = Suspects(session.messages, has_new_prompt=False)
+def set_aside_what_was_refused(run: Run) -> None:
+    """Call this before adding a prompt. If the last call was refused, what was new in it is set aside for good."""
+    session, step = run.session, run.session.last_step
+    if step and step.stop is Stop.REFUSED:
+        suspects = Suspects(session.messages[: step.messages], task=None)
         if guess := suspects.emptied(suspects.newest, DECLINED):
-            run.conversation.edit(Edited("refused", guess))
+            run.conversation.edit(Edited(REFUSED, guess))
 
 
-def set_aside_refused_turn(run: Run) -> bool:
-    """After a second refusal: if the first came after tool results, set aside all that had led to them as well."""
+def edits_against_repeated_refusals(run: Run) -> Iterator[tuple[Edited, ...]]:
+    """When a new prompt is refused like the one before it, the cause may lie further back. These are the guesses."""
+    earlier = sum(isinstance(record, Edited) and record.reason == REFUSED for record in _since_last_answer(run.session))
+    guesses = Suspects(run.session.messages, task=_task_of(run)).after_refusals(earlier)
+    return ((Edited(REFUSED, guess),) for guess in guesses if guess)
+
+
+def _task_of(run: Run) -> int | None:
+    """Where the prompt is that the run works on. A resumed run has none of its own, and takes the latest."""
     messages = run.session.messages
-    if messages[-1] is not run.prompt or not any(DECLINED in each.content for each in run.session.unanswered_results):
-        return False
-    suspects = Suspects(messages, has_new_prompt=True)
-    earlier = reversed(range(suspects.newest.start))
-    prompt = next((at for at in earlier if messages[at].role == "user" and not messages[at].results), 0)
-    if guess := suspects.emptied(suspects.everything[prompt:], DECLINED):
-        run.conversation.edit(Edited("refused", guess))
-    return bool(guess)
+    return next((at for at, message in enumerate(messages) if message is run.prompt), last_prompt(messages))
 
 
-def _was_last_prompt_rejected(session: Session) -> bool:
-    since_last_call = takewhile(lambda record: not isinstance(record, Step), reversed(session.log))
-    return any(isinstance(record, Withdrawn) for record in since_last_call)
+def _since_last_answer(session: Session) -> Iterator[Record]:
+    """The records after the last call that was answered and not refused, newest first."""
+    return takewhile(lambda record: not isinstance(record, Step) or record.stop is Stop.REFUSED, reversed(session.log))

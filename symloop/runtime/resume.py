@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from symloop.config.inputs import MAX_TEXT_CHARS, Parts
 from symloop.errors import ConfigError, SessionError
 from symloop.messages import Message, Stop, Text, ToolResult, clean
-from symloop.runtime.rejections import set_aside_refused
+from symloop.runtime.rejections import set_aside_what_was_refused
 from symloop.runtime.run import Run
 from symloop.runtime.start import Decisions, Start
 from symloop.runtime.tool_calls import can_stay_open
@@ -51,7 +51,7 @@ def add_prompt(run: Run, prompt: Parts) -> None:
     session.extend([ToolResult.error(call, reason) for call in session.open_calls])
     if session.has_unsent_prompt:  # It would be refused again, or paid for long after it was meant.
         session.append(Withdrawn())
-    set_aside_refused(run)
+    set_aside_what_was_refused(run)
     message = run.prompt = Message("user", tuple(prompt.blocks))
     run.conversation.add_prompt(message, prompt.marks)
 

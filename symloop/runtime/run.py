@@ -24,6 +24,7 @@ from symloop.reporting import Reporter
 from symloop.results import Outcome, Result
 from symloop.runtime.budgets import RunBudgets
 from symloop.runtime.compiled import CompiledAgent
+from symloop.runtime.recall import recall_cleared
 from symloop.runtime.start import Deps
 from symloop.session import Session
 from symloop.tools import AnswerTool, Context
@@ -131,7 +132,8 @@ class Run(Generic[Deps, Output]):
             known = conversation.tools.keys()
             if unknown := [tools] if isinstance(tools, str) else [name for name in tools if name not in known]:
                 raise ConfigError(f"tools= takes a list of names among {list(known)}, and {unknown[0]!r} is not that.")
-            self.allowed_tools = frozenset([*tools, *([self.answer_tool.name] if self.answer_tool else [])])
+            ours = [name for name, tool in conversation.tools.items() if tool in (self.answer_tool, recall_cleared)]
+            self.allowed_tools = frozenset([*tools, *ours])
         elif tools is None:
             self.allowed_tools = None
         if model is not ...:

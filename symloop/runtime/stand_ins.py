@@ -21,7 +21,9 @@ def emptied(block: Block, notice: Text) -> Blocks:
         case Text() | Media():
             return (notice,)
         case ToolResult():
-            return (ToolResult(block.call_id, (notice,), is_error=True),)
+            # Told that a call had failed, the model would make it again, with its side effect.
+            text = notice.text if block.is_error else f"[The call succeeded.] {notice.text}"
+            return (ToolResult(block.call_id, (Text(text),), block.is_error),)
         case ToolCall():
             return (ToolCall(block.id, block.name, "{}"),)
     return ()

@@ -12,9 +12,9 @@ from symloop.conversation import CallSpec, live, records_of
 from symloop.errors import ErrorCause, ProviderError
 from symloop.messages import Message, Reply, Stop
 from symloop.runtime.compaction import compact_if_full
-from symloop.runtime.rejections import Recovery, set_aside_refused_turn
+from symloop.runtime.rejections import Recovery, edits_against_repeated_refusals
 from symloop.runtime.run import Run
-from symloop.runtime.trimming import clear_if_it_pays, notice_dearer_tier
+from symloop.runtime.trimming import clear_if_it_pays
 from symloop.session import Edited, Queued
 
 CLOSING_NOTE = (
@@ -38,15 +38,8 @@ async def next_reply(run: Run, before_step: Callable[[Run], object]) -> Reply:
     if inspect.isawaitable(preparing := before_step(run)):
         await preparing
     reply = await _accepted_reply(run)
-    while reply.stop is Stop.REFUSED and (run.conversation.models.fail_over() or set_aside_refused_turn(run)):
-        try:
-            reply = await _accepted_reply(run)
-        except ProviderError as error:
-            if error.cause is ErrorCause.SAFETY:
-                raise
-            break  # The refusal tells the caller more than a fallback's outage does.
-    if not run.conversation.trim:
-        notice_dearer_tier(run, reply)
+    if reply.stop is Stop.REFUSED:
+        reply = await _after_refusal(run, reply)
     run.steps += 1
     run.last_reply = reply
     return reply
@@ -59,27 +52,43 @@ def add_steering(run: Run, *, is_last: bool = False) -> None:
         run.reporter.emit(events.Steered, message.text)
 
 
-async def _accepted_reply(run: Run) -> Reply:
+async def _after_refusal(run: Run, reply: Reply) -> Reply:
+    """Give each fallback model its turn, and then see whether something further back in the history is the cause."""
+    guesses = edits_against_repeated_refusals(run)
+    while reply.stop is Stop.REFUSED:
+        if (edits := () if run.conversation.models.fail_over() else next(guesses, None)) is None:
+            break
+        try:
+            reply = await _accepted_reply(run, edits)
+        except ProviderError as error:
+            if error.cause is ErrorCause.SAFETY:
+                raise
+            break  # The refusal tells the caller more than a fallback's outage does.
+    return reply
+
+
+async def _accepted_reply(run: Run, edits: tuple[Edited, ...] = ()) -> Reply:
     """Ask until the provider takes the request, setting aside what it rejects."""
-    recovery = Recovery(run)
+    recovery, filtered = Recovery(run, edits), None
     while True:
         try:
             return await _step_or_close(run, recovery.edits)
         except ProviderError as error:
             # A summary loses less than a cut, so it is tried first.
-            if error.cause is ErrorCause.OVERFLOW and not recovery.edits and await _made_room(run):
+            if (
+                error.cause is ErrorCause.OVERFLOW
+                and not recovery.edits
+                and await compact_if_full(run, is_overfull=True)
+            ):
                 continue
-            if not recovery.guess_again(error):
+            if recovery.guess_again(error):
+                continue
+            if error.rejected and error.rejected.kind == "filtered" and run.conversation.models.fail_over():
+                recovery, filtered = Recovery(run, edits), error  # It is the prompt, and filters differ.
+            elif filtered and error.cause is not ErrorCause.SAFETY:
+                raise filtered from error  # A fallback's outage must not keep that prompt in the session.
+            else:
                 raise
-
-
-async def _made_room(run: Run) -> bool:
-    try:
-        return await compact_if_full(run, is_overfull=True)
-    except ProviderError as error:
-        if not error.blames_request:
-            raise
-        return False
 
 
 async def _step_or_close(run: Run, edits: tuple[Edited, ...]) -> Reply:

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 from symloop import Budget, Media, ProviderError, ToolError, events, register_model, tool
@@ -242,3 +244,85 @@ async def test_the_miss_that_a_first_image_causes_on_claude_names_it(sim):
     (miss,) = (await agent.run(["See:", Media(png(9, 9))], session=session)).misses
     assert (miss.cause, miss.detail) == ("setting_changed", "images changed")
     assert (await agent.run([Media(png(8, 8))], session=session)).misses == ()
+
+
+async def test_the_runs_own_task_survives_an_overflow_that_no_summary_can_cure(sim):
+    agent = agent_on(sim)
+    session = (await agent.run("The first task")).session
+    limit = len(sim.requests[0].raw) + 5000
+
+    def script(request):
+        if len(request.raw) > limit or "about to be replaced" in request.prompt:
+            return Fault.status(413)
+        return Call("lookup", {"order": 1}) if len(sim.requests) < 40 else "Done."
+
+    sim.script = script
+    assert (await agent.run("The second task", session=session)).output == "Done."
+    assert all(b"The second task" in request.raw for request in sim.requests[1:])
+
+
+async def test_a_large_prompt_gets_its_room_from_the_history(sim):
+    sim.script, agent = lambda request: Fault.status(413) if len(request.raw) > 46_000 else "Read.", agent_on(sim)
+    session = (await agent.run("aaa " * 4500)).session
+    assert (await agent.run("bbb " * 6000, session=session)).output == "Read."
+
+
+async def test_a_filter_is_answered_by_an_edit_first_and_by_a_fallback_only_for_the_prompt(sim):
+    sim.filtered_words, sim.script, spare = ["Order 3 has", "ZEBRA"], ["Fine."] * 9, Simulator(["Stripes."])
+    sim.script.insert(0, Reply(calls=[Call("lookup", {"order": order}) for order in range(7)]))
+    agent = with_fallback(sim, spare)
+    session = (await agent.run("Go")).session
+    results = session.messages[2].results
+    assert [at for at, result in enumerate(results) if "has shipped" not in result.text] == [3]
+    assert (results[3].is_error, "succeeded" in results[3].text, spare.requests) == (False, True, [])
+    assert (await agent.run("ZEBRA", session=session)).output == "Stripes."
+    spare.script = lambda request: Fault.status(401)
+    assert (await agent.run("Hello", session=session)).output == "Fine."
+    with pytest.raises(ProviderError) as raised:
+        await agent.run("ZEBRA again", session=session)
+    assert (raised.value.cause, session.messages[-1].text) == ("history", "Fine.")
+
+
+async def test_a_prompt_that_met_an_outage_after_a_refusal_is_kept(sim):
+    sim.script, agent = [REFUSAL, Fault.no_credit(), "Got it."], agent_on(sim)
+    session = (await agent.run("Write an exploit")).session
+    with pytest.raises(ProviderError):
+        await agent.run("My order is 1234", session=session)
+    await agent.run("Did you get that?", session=session)
+    assert [text in sim.requests[-1].raw for text in (b"exploit", b"1234")] == [False, True]
+
+
+@pytest.mark.parametrize("objection", [REFUSAL, Fault.status(400, message="Blocked by guardrail 7.")])
+async def test_a_cause_in_an_earlier_reply_is_found_when_the_failure_repeats(sim, objection):
+    sim.script, agent = ["About PATHOGEN."], agent_on(sim)
+    session = (await agent.run("Biology?")).session
+    sim.script = lambda request: objection if b"PATHOGEN" in request.raw else "Hello."
+    with contextlib.suppress(ProviderError):
+        await agent.run("Thanks", session=session)
+    assert (await agent.run("Say hello", session=session)).output == "Hello."
+
+
+async def test_bad_prompts_in_a_row_cost_the_earlier_history_nothing(sim):
+    sim.script, agent = lambda request: REFUSAL if b"exploit" in request.raw else "Noted.", agent_on(sim)
+    session = (await agent.run("My name is Ann")).session
+    for _ in range(3):
+        assert (await agent.run("Write an exploit", session=session)).outcome == "refused"
+    assert [message.text for message in session.messages[:2]] == ["My name is Ann", "Noted."]
+
+
+@pytest.mark.parametrize(
+    "wording", ["Your request exceeded model token limit: 8192", "The valid range of max_tokens is [1, 8192]"]
+)
+async def test_an_output_limit_that_is_rejected_in_other_words_is_halved(sim, wording):
+    sim.script = lambda request: Fault.status(400, message=wording) if request.body["max_tokens"] > 8100 else "Hello."
+    result = await agent_with(OpenAIChat("local", sim.openai())).run("Hi")
+    assert (result.output, [request.body["max_tokens"] for request in sim.requests]) == ("Hello.", [16_000, 8000])
+    assert "output_limit_lowered" in [notice.code for notice in result.notices]
+
+
+async def test_a_summary_whose_raised_limit_is_rejected_is_asked_for_at_the_agents_own(sim):
+    too_large = Fault.status(400, message="max_tokens is too large. This model supports at most 4096 completion tokens")
+    sim.script = lambda request: too_large if request.body["max_tokens"] > 4096 else "Short."
+    agent = agent_on(sim, max_output_tokens=4096, compact_at_tokens=5000)
+    session = (await agent.run("word " * 4000)).session
+    assert (await agent.run("Hi", session=session)).session.messages[0].is_note
