@@ -140,8 +140,13 @@ class Conversation:
         return reply
 
     async def prepare(self) -> None:
-        """Get the model in use ready. Nothing can be encoded for it before that."""
-        await self.models.prepare(self.payer.store, self.settings.clock.now())
+        """Get a model ready, passing over any that cannot be, as for want of a key. Encoding needs that first."""
+        while True:
+            try:
+                return await self.models.prepare(self.payer.store, self.settings.clock.now())
+            except ProviderError:
+                if not self.models.fail_over():
+                    raise
 
     @property
     def provider(self) -> Provider:
