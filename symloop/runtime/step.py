@@ -14,7 +14,7 @@ from symloop.messages import Message, Reply, Stop
 from symloop.runtime.compaction import compact_if_full
 from symloop.runtime.rejections import Recovery, edits_against_repeated_refusals
 from symloop.runtime.run import Run
-from symloop.runtime.trimming import clear_if_it_pays
+from symloop.runtime.trimming import clear_if_it_pays, notice_dearer_tier
 from symloop.session import Edited, Queued
 
 CLOSING_NOTE = (
@@ -40,6 +40,8 @@ async def next_reply(run: Run, before_step: Callable[[Run], object]) -> Reply:
     reply = await _accepted_reply(run)
     if reply.stop is Stop.REFUSED:
         reply = await _after_refusal(run, reply)
+    if not run.conversation.trim:
+        notice_dearer_tier(run, reply)
     run.steps += 1
     run.last_reply = reply
     return reply
