@@ -32,6 +32,8 @@ class Cap:
         self._waiting: deque[tuple[Payer, asyncio.Future[None]]] = deque()
         self._guess = self._dearest = self._spent = NOTHING
         self._whole_runs = 0
+        self.queued_hold = NOTHING
+        """The latest hold in a batch. Each run needs room for one, or its cache expires while it waits its turn."""
         self._cheapest_whole: Amount | None = None
         self._refusals = self._calls_at_risk = 0
         self._one_by_one, self._call_ended = asyncio.Lock(), asyncio.Event()
@@ -119,7 +121,9 @@ class Cap:
 
     def _has_room(self) -> bool:
         if self._begun:
-            return self.can_hold(self._expected(), times=_MARGIN * (len(self._begun) + 1 + _SPARE_RUNS))
+            return self.can_hold(
+                self._expected().plus(self.queued_hold), times=_MARGIN * (len(self._begun) + 1 + _SPARE_RUNS)
+            )
         if self._cheapest_whole and (short := self._short_of(self._cheapest_whole, times=1)):
             self._closed_by = Exhausted(short, self._cheapest_whole)  # What is left would buy only a part of an answer.
         return True

@@ -13,10 +13,10 @@ from symloop.bulk.advisor import Advice, Advisor
 from symloop.bulk.cap import MOST_AT_RISK, Cap
 from symloop.bulk.experience import Experience
 from symloop.bulk.forecast import Forecast
-from symloop.bulk.output_limit import is_cut_off, likely_hold, shortened, sufficient_limit
 from symloop.bulk.queued_call import QueuedCall
 from symloop.bulk.queues import Queues
 from symloop.bulk.record import JobRecord
+from symloop.bulk.smaller_holds import counted, is_cut_off, likely_hold, shortened, sufficient_limit
 from symloop.bulk.ticket import Ticket
 from symloop.bulk.tier_request import at_tier
 from symloop.conversation import SessionRequest
@@ -24,6 +24,7 @@ from symloop.errors import ErrorCause, ProviderError
 from symloop.messages import Reply
 from symloop.metering import PaidCall, Payer
 from symloop.metering.pacing import was_crowded_out
+from symloop.money import NOTHING
 from symloop.providers.tiers import QUEUE_IS_FULL, QueuedTier, Tier
 from symloop.results import Outcome
 from symloop.runtime import CompiledAgent
@@ -156,12 +157,13 @@ class RunDispatcher:
         limit = wanted = call.request.max_output_tokens
         if may_shorten and self._is_cap_tight(call, tier):
             limit = sufficient_limit(call.request, job.experience)
+            call = counted(call) if isinstance(tier, QueuedTier) and not ticket else call
         if is_shortened := ticket.is_shortened if ticket else limit < wanted:
             call = shortened(call, limit)
         if isinstance(tier, QueuedTier):
             queue, policy = job.experience.queues[tier.name], call.cache.policy
             ttl = None if policy.ttl or policy.tools_ttl else expected.ttl_in_queue(queue.took_s)
-            reply = await QueuedCall(
+            queued = QueuedCall(
                 call=call,
                 tier=tier,
                 queues=job.queues,
@@ -171,7 +173,9 @@ class RunDispatcher:
                 is_shortened=is_shortened,
                 ttl=ttl,
                 ticket=ticket,
-            ).make()
+            )
+            reply = await queued.make()
+            job.cap.queued_hold = queued.ticket.hold.amount if queued.ticket else NOTHING
             # What an earlier start's request could have read is not known.
             readable = 0 if ticket else expected.readable(took_s=queue.took_s or 0, ttl=ttl)
             hit_rate = queue.hit_rate

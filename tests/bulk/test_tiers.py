@@ -148,3 +148,12 @@ async def test_a_job_with_no_name_that_is_cancelled_cancels_its_batch_and_settle
     assert 3 <= len(sim.requests) < 10
     assert await charged(store) == (sim.bill, 0)
     assert not await store.holds()
+
+
+async def test_loops_in_batches_under_a_cap_are_begun_only_as_they_can_be_finished(monkeypatch):
+    monkeypatch.setattr("symloop.bulk.activity._STALLED_AFTER_S", 0.05)
+    sim = simulator(looks_up(2), batch_s=60)
+    results = await agent_on(sim).run_many(documents(40), max_wait_s=DAY, budget=Budget(usd="0.1"))
+    done = sum(result.outcome is Outcome.DONE for result in results)
+    assert done >= 18
+    assert sum(result.steps > 0 for result in results) <= done + 2

@@ -14,7 +14,7 @@ from symloop.messages import Reply, Stop
 from symloop.metering import MeteredRequest, PaidCall, Receipt
 from symloop.money import Amount
 
-_HEADROOM, _LEAST_TOKENS, _REPLIES_TO_JUDGE_BY = 4, 1024, 16
+_HEADROOM, _LEAST_TOKENS, _REPLIES_TO_JUDGE_BY = 4, 1024, 4
 
 
 def likely_hold(request: MeteredRequest) -> Amount:
@@ -39,6 +39,14 @@ def shortened(call: PaidCall, limit: int) -> PaidCall:
         return receipt.reply if is_cut_off(receipt.reply) else call.keep(receipt)
 
     return replace(call, request=replace(call.request, max_output_tokens=limit), keep=keep)
+
+
+def counted(call: PaidCall) -> PaidCall:
+    """The call, held by the provider's free count of a new prompt. Our own bound is about four times as much."""
+    size = call.request.size
+    if size.reported:
+        return call
+    return replace(call, request=replace(call.request, size=size._replace(has_document=True)))  # As for a PDF.
 
 
 def is_cut_off(reply: Reply) -> bool:
