@@ -80,6 +80,20 @@ async def test_a_submission_whose_answer_is_lost_is_paid_for_once(provider, at, 
     assert sum(result.cost + result.uncertain_cost for result in results) == sim.bill
 
 
+async def test_someone_elses_batch_of_the_same_size_is_neither_taken_nor_cancelled():
+    class Shared(Troubled):
+        async def _handle(self, method, path, headers, raw):
+            is_first = self.times and method == "POST"
+            return await super()._handle(method, path, headers, raw.replace(b'_id":"', b'_id":"x') if is_first else raw)
+
+    sim = Shared(echo, VirtualClock(), tiers=Tiers(batch_s=3400))
+    sim.at, sim.is_served = "POST /v1/messages/batches", True
+    (result,) = await extractor(sim).run_many(documents(1), max_wait_s=3600)
+    (theirs,) = sim.tiers.batches.values()
+    assert theirs.cancelled_at is None
+    assert (result.output, result.cost, result.uncertain_cost) == ("Read Document 0", sim.requests[1].cost, 0)
+
+
 async def test_a_server_without_batches_gets_ordinary_calls_and_the_result_says_why():
     sim = Troubled(echo, VirtualClock())
     sim.at, sim.times, sim.trouble = "POST /v1/files", 99, lambda: Response.of({"detail": "Not Found"}, 404)

@@ -24,8 +24,10 @@ class MessageBatches(QueuedTier):
         return unstreamed(request)
 
     async def submit(self, label: str, bodies: Mapping[str, bytes], headers: Mapping[str, str]) -> str:
-        requests = b",".join(b'{"custom_id":"%b","params":%b}' % (key.encode(), body) for key, body in bodies.items())
-        content = b'{"requests":[%b]}' % requests
+        parts: list[bytes] = []  # Joined only once, since a batch can be hundreds of megabytes.
+        for key, body in bodies.items():
+            parts += [b"}," if parts else b'{"requests":[', b'{"custom_id":"%b","params":' % key.encode(), body]
+        content = b"".join([*parts, b"}]}"])
         return str((await self.fetch("post", _PATH, "id", content=content, options={"headers": headers}))["id"])
 
     async def poll(self, batch_id: str) -> dict[str, Any] | None:

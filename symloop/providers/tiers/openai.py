@@ -72,8 +72,8 @@ class FileBatches(QueuedTier):
 
     async def submit(self, label: str, bodies: Mapping[str, bytes], headers: Mapping[str, str]) -> str:
         endpoint = "/v1" + self.provider.path
-        line = b'{"custom_id":"%b","method":"POST","url":"' + endpoint.encode() + b'","body":%b}\n'
-        content = b"".join(line % (key.encode(), body) for key, body in bodies.items())
+        opening = b'{"custom_id":"%b","method":"POST","url":"' + endpoint.encode() + b'","body":'
+        content = b"".join(part for key, body in bodies.items() for part in (opening % key.encode(), body, b"}\n"))
         file = await self.fetch(
             "post",
             "/files",
