@@ -55,8 +55,6 @@ class Job(Generic[Output]):
         self._settings = settings = JobSettings.of(options)
         self._record = JobRecord(settings.name, agent, settings.start.user) if settings.name else None
         self._start = settings.start
-        if self._record:
-            self._start = replace(self._start, budget=self._record.budgets(self._start.budget))
         self._runs: set[asyncio.Task[None]] = set()
         self._finished: asyncio.Queue[_Finished | None] = asyncio.Queue()
         self._open_bytes = 0
@@ -74,6 +72,7 @@ class Job(Generic[Output]):
         async with AsyncExitStack() as stack:
             if self._record:
                 await stack.enter_async_context(self._record.running())
+                self._start = replace(self._start, budget=await self._record.budgets(self._start.budget))
             await self._open(stack)
             feeding = asyncio.create_task(self._feed())
             stack.push_async_callback(cancel_all, {feeding})

@@ -62,12 +62,19 @@ class JobRecord:
         finally:
             await self._store.close_session(lease, drop_if_empty=True)
 
-    def budgets(self, given: Budgets) -> list[Budget]:
+    async def budgets(self, given: Budgets) -> list[Budget]:
         """The given budgets, and one with their limits that counts what every start of the job has spent."""
         budgets = budgets_in(given)
         plain = [budget for budget in budgets if not (budget.name or budget.per or budget.period)]
         usd = min((budget.usd for budget in plain if budget.usd is not None), default=None)
         tokens = min((budget.tokens for budget in plain if budget.tokens is not None), default=None)
+        key = (*self._key, "limit")
+        if given is None:  # Forgetting the argument must not lift the cap.
+            (saved,) = await self._store.get_documents(key)
+            usd, tokens = (saved["usd"], saved["tokens"]) if saved else (None, None)
+        else:
+            limit = {"version": 1, "usd": None if usd is None else f"{usd:f}", "tokens": tokens}
+            await self._store.update_document(key, lambda _: limit)
         return [job_budget("/".join(filter(None, (self._user, self._name))), usd, tokens), *budgets]
 
     def names_for(self, prompt: Parts) -> tuple[str, str]:

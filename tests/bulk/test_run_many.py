@@ -161,8 +161,8 @@ async def test_runs_that_failed_are_tried_again_by_the_next_start(store, status)
 async def test_a_jobs_budget_counts_what_earlier_starts_spent(store):
     agent = agent_on(sim := simulator(looks_up(2)), store=store)
     await agent.run_many(documents(2), job="orders")
-    for _ in range(2):
-        results = await agent.run_many(documents(12), job="orders", budget=Budget(usd="0.06"))
+    for budget in (Budget(usd="0.06"), Budget(usd="0.06"), None):
+        results = await agent.run_many(documents(12), job="orders", budget=budget)
         assert sim.bill <= Budget(usd="0.06").usd
         assert results[-1].outcome is Outcome.BUDGET_EXHAUSTED
     results = await agent.run_many(documents(12), job="orders", budget=Budget(usd=5))
