@@ -18,6 +18,8 @@ from symloop.bulk.options import JobSettings, Prompts, check_prompts
 from symloop.bulk.queues import Queues
 from symloop.bulk.record import JobRecord
 from symloop.config import UserPrompt, read_parts
+from symloop.conversation.live import key_of
+from symloop.conversation.memory import unload
 from symloop.errors import ConfigError, SymloopError
 from symloop.messages import Text
 from symloop.results import Outcome, Result
@@ -175,6 +177,9 @@ class Job(Generic[Output]):
             result = error
         finally:
             dispatcher.end(result.outcome if isinstance(result, Result) else None)
+            if self._agent.store and (session := getattr(result, "session", None)):
+                # Kept loaded for a next turn that never comes, it would only push out sessions that will have one.
+                unload(self._agent.store, key_of(session).__eq__)
             self._parts.activity.count_work(-1)
             self._finished.put_nowait(_Finished(position, result, prompt_bytes))
 

@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import weakref
 from contextlib import aclosing
 
 import pytest
@@ -133,6 +135,16 @@ async def test_starting_a_job_again_gives_its_typed_results_for_nothing(store):
     again = await extractor(sim, store=store, output_type=Invoice).run_many(documents(3), job="invoices")
     assert outputs(again) == outputs(first) == [Invoice(number=number) for number in range(3)]
     assert len(sim.requests) == 3
+
+
+async def test_a_job_keeps_nothing_of_the_results_that_were_taken(store):
+    finished = extractor(simulator(), store=store).run_as_completed(documents(20), job="invoices", concurrency=2)
+    sessions = weakref.WeakSet()
+    async for position, result in finished:
+        sessions.add(result.session)
+        if position == 19:
+            gc.collect()
+            assert 0 < len(sessions) <= 3
 
 
 async def test_only_inputs_that_are_new_or_changed_are_run_wherever_they_stand(store):
