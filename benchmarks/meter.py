@@ -16,9 +16,8 @@ from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 
 from benchmarks.meter_cpu import MODEL_ID, gateway_cpu, meter_cpu
-from symloop import Budget
+from symloop import Budget, Meter
 from symloop.clock import VirtualClock
-from symloop.meter import Meter
 from symloop.simulator import Call, Simulator
 
 SENTENCE = "Answer questions about orders, briefly and in plain words. "

@@ -18,8 +18,7 @@ import anthropic
 import httpx2
 from aiohttp import web
 
-from symloop import Budget
-from symloop.meter import Meter
+from symloop import Budget, Meter
 from symloop.server.credentials import issue_token
 from symloop.simulator import Simulator
 from tests.integrations.processes import reserve_port

@@ -6,7 +6,7 @@ import anthropic
 import httpx2
 import openai
 
-from symloop.meter import Meter
+from symloop import Meter
 from symloop.simulator import Call
 from tests.kit import LONG_INSTRUCTIONS, MODEL_ID
 

@@ -11,8 +11,7 @@ import httpx2
 import openai
 import pytest
 
-from symloop import Allowance, Budget, ConfigError, finish_abandoned_calls
-from symloop.meter import Meter
+from symloop import Allowance, Budget, ConfigError, Meter, finish_abandoned_calls
 from symloop.simulator import Call, Fault, Reply, Simulator
 from symloop.store import MemoryStore, open_store
 from tests.kit import LONG_INSTRUCTIONS, MODEL_ID, agent_on

@@ -10,8 +10,7 @@ import httpx2
 import openai
 import pytest
 
-from symloop import Budget, ConfigError
-from symloop.meter import Meter
+from symloop import Budget, ConfigError, Meter
 from tests.kit import LONG_INSTRUCTIONS, MODEL_ID
 from tests.meter.kit import CHAT_GPT, GPT, HELLO, Recorder, claude_reply, meter_on, without_cache_fields
 

@@ -4,8 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from symloop import Budget
-from symloop.meter import Meter
+from symloop import Budget, Meter
 from symloop.simulator import Simulator
 from symloop.store import MemoryStore
 from tests.kit import assert_each_reads_the_last

@@ -2,8 +2,12 @@
 
 import asyncio
 import json
+import os
+import re
+import subprocess
 from contextlib import asynccontextmanager
 from decimal import Decimal
+from pathlib import Path
 
 import anthropic
 import httpx2
@@ -24,6 +28,7 @@ PROVIDERS = {
     "openai": ProviderAccess("gpt-key", "http://gpt.invalid/v1"),
 }
 MESSAGES, RESPONSES = "/anthropic/v1/messages", "/openai/v1/responses"
+NODE_MODULES = os.environ.get("TEST_NODE_MODULES")
 
 
 @pytest.fixture(autouse=True)
@@ -258,3 +263,16 @@ def test_the_command_serves_it_with_no_agent_and_a_broken_stream_stays_broken(tm
             with pytest.raises(anthropic.InternalServerError, match="did not answer"):
                 client.messages.create(**HELLO)
         assert sum(server.pot().values()) >= sim.bill and server.pot()["held"] == 0
+
+
+def test_the_manuals_lines_for_the_vercel_ai_sdk_run(tmp_path):
+    if not NODE_MODULES:
+        pytest.skip("set TEST_NODE_MODULES to a node_modules folder with ai, @ai-sdk/anthropic and @ai-sdk/openai")
+    page = (Path(__file__).parents[2] / "docs" / "gateway.md").read_text()
+    (tmp_path / "page.mjs").write_text(re.search(r"```js\n(.*?)```", page, re.DOTALL)[1])
+    (tmp_path / "node_modules").symlink_to(NODE_MODULES)
+    sim = Simulator(["From Claude.", "From GPT."])
+    with sim.serve() as url, serving(tmp_path, "--gateway", **sim.environ(url), **SECRETS) as server:
+        environment = os.environ | {"GATEWAY_URL": server.url, "SYMLOOP_TOKEN": token_of("ann")}
+        printed = subprocess.check_output(["node", "page.mjs"], cwd=tmp_path, env=environment, text=True)
+        assert printed.splitlines() == ["From Claude.", "From GPT."] and server.pot()["spent"] == sim.bill
