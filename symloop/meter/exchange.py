@@ -189,7 +189,7 @@ class Exchange:
             wait=wait,
             reply_ids=[each[:200] for each in (self._reply_id, *[call.id for call in reply.message.calls[:1]]) if each],
         )
-        if self.engine.billing.store:
+        if (store := self.engine.billing.store) and store.durable:  # In memory they would only pile up.
             self._trace = trace_step(conversation, answered, receipt, payer.labels)
         conversation.steps += 1
         self.engine.conversations.remember(conversation, answered)
