@@ -58,6 +58,7 @@ class QueuedCall:
                 body=request.body,
             )
             self.queues.add(self.ticket, request.headers, self.give_up_at)
+        request = request._replace(body=b"")
         outcome = await self.place.rest(asyncio.shield(self.ticket.outcome))
         self._has_outcome = not isinstance(outcome, Uncollected)
         return read_outcome(self.tier, outcome, request)

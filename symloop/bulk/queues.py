@@ -22,6 +22,8 @@ from symloop.store import Store
 
 # A job that is never at rest still submits what it has gathered.
 _LONGEST_GATHERING_S = 60
+# A batch is submitted at this size, far below the providers' limits, since its bytes are copied on their way out.
+_FULL_BATCH_BYTES = 16_000_000
 # For the id and the rest of the JSON around each request.
 _WRAPPING_BYTES = 200
 _WINDING_DOWN_S = 5
@@ -36,6 +38,8 @@ class _Gathered(NamedTuple):
 @dataclass(slots=True)
 class _Queue:
     gathered: deque[_Gathered] = field(default_factory=deque)
+    new_bytes: int = 0
+    """Gathered since the last attempt to submit."""
     submitted: int = 0
     most_submitted: float = math.inf
     """Falls when the provider says that its queue for this account is full."""
@@ -63,9 +67,10 @@ class Queues:
 
     def add(self, ticket: Ticket, headers: Mapping[str, str], give_up_at: float) -> None:
         """Have a request submitted with the next batch."""
-        gathered = self._queues[ticket.tier].gathered
-        gathered.append(_Gathered(ticket, headers, give_up_at))
-        if len(gathered) >= ticket.tier.max_requests:
+        queue = self._queues[ticket.tier]
+        queue.gathered.append(_Gathered(ticket, headers, give_up_at))
+        queue.new_bytes += len(ticket.body)
+        if len(queue.gathered) >= ticket.tier.max_requests or queue.new_bytes >= _FULL_BATCH_BYTES:
             self.submit_gathered()
         elif self._gathering is None or self._gathering.done():
             self._gathering = self._activity.timer(self._activity.clock.now() + _LONGEST_GATHERING_S)
@@ -77,6 +82,7 @@ class Queues:
             self._gathering.cancel()
         before = len(self._batches)
         for tier, queue in self._queues.items():
+            queue.new_bytes = 0
             while not self._is_closed and (taken := _next_batch(tier, queue)):
                 tickets, until = [each.ticket for each in taken], min(each.give_up_at for each in taken)
                 self._start(self._new_batch(tier=tier, tickets=tickets, give_up_at=until, headers=taken[0].headers))

@@ -49,10 +49,11 @@ class _TierBody:
         return hashlib.sha256(self._for_the_wire(max_output_tokens).body).hexdigest()
 
     async def send(self, hold: Hold, progress: Progress) -> Reply:
-        request, send = self._for_the_wire(hold.output_tokens), self._request.send
-        if send:
-            return await send(request, hold, progress)
-        return await self._request.original.provider.send(request, progress)
+        if self._request.send is None:
+            return await self._request.original.provider.send(self._for_the_wire(hold.output_tokens), progress)
+        sending = self._request.send(self._for_the_wire(hold.output_tokens), hold, progress)
+        self._last = None  # Thousands of requests wait at once, so only a ticket keeps the bytes, until they are sent.
+        return await sending
 
     async def count_tokens(self) -> int | None:
         return await self._body.count_tokens()
@@ -61,5 +62,5 @@ class _TierBody:
         if self._last is None or self._last[0] != max_output_tokens:
             usual = self._body.for_the_wire(max_output_tokens)
             body = self._request.tier.body(usual, self._request.original.routing_key)
-            self._last = max_output_tokens, WireRequest(body, *usual[1:])
+            self._last = max_output_tokens, usual._replace(body=body)
         return self._last[1]
