@@ -159,9 +159,10 @@ class Killing(Simulator):
     victim, countdown, dice = None, 0, random.Random(0)
 
     async def _handle(self, method, path, headers, raw):
-        self.countdown -= 1
-        if self.countdown or not self.victim:
+        self.countdown -= 0.02 if path.endswith("_tokens") else 1  # Or nearly every kill would fall on a count.
+        if not -1 < self.countdown <= 0 or not self.victim:
             return await super()._handle(method, path, headers, raw)
+        self.countdown = -1
         moment, pid = self.dice.choice(["before", "after", "later", "later"]), self.victim.pid
         self.moments[f"{method} {'/'.join(path.split('/')[:4])[:20]} {moment}"] += 1
         if moment == "before":
