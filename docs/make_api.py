@@ -29,7 +29,7 @@ MEMBERS = {
         *("messages", "cost", "approvals", "open_calls", "full_output", "append"),
         *("to_json", "from_json", "to_messages", "from_messages"),
     ],
-    **{name: False for name in PUBLIC["symloop.providers"]},
+    **dict.fromkeys(PUBLIC["symloop.providers"], False),
 }
 STYLE = griffe2md.default_config | {
     "heading_level": 3,

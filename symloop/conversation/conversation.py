@@ -13,7 +13,7 @@ from symloop import events
 from symloop.cache import CacheDriver, Notice, Planner, Policy, TrimPolicy, WaitKind
 from symloop.config import Settings
 from symloop.conversation.encoded import EncodedRequest
-from symloop.conversation.epochs import Continuation, continuation, reason_for
+from symloop.conversation.epochs import Continuation, continuation, fresh_start, reason_for
 from symloop.conversation.journal import Journal
 from symloop.conversation.live import LiveSession, live
 from symloop.conversation.models import ModelList
@@ -97,6 +97,16 @@ class Conversation:
             raise self.safety_stop
         await self.prepare()
         going_on = self._continuation()
+        try:
+            return await self._send(spec, going_on)
+        except ProviderError as error:
+            if spec.purpose == "refresh" or not going_on.may_be_why_refused(error):
+                raise
+        reply = await self._send(spec, fresh_start(self.session, self.toolbox, self.models, may_append=False))
+        going_on.head.wire.lessons.refuses_changes = True
+        return reply
+
+    async def _send(self, spec: CallSpec, going_on: Continuation) -> Reply:
         new_epoch = None if going_on.epoch is self.session.epoch else going_on.epoch
         encoded = self._encode(going_on, spec.messages, _notes_for(spec, going_on), spec.edits)
         for code, message in (*self.toolbox.notices, *encoded.wire.notices):

@@ -19,6 +19,7 @@ from symloop.conversation.live import live
 from symloop.conversation.models import ModelList
 from symloop.conversation.packing import unpack
 from symloop.conversation.toolbox import Toolbox
+from symloop.errors import ErrorCause, ProviderError
 from symloop.events import EpochReason
 from symloop.messages import Message
 from symloop.models import ttl_seconds
@@ -39,6 +40,13 @@ class Continuation(NamedTuple):
     change_note: Message | None = None
     """Tells the model of a changed head. It is sent after the messages."""
     change_record: HeadChanged | None = None
+    holds_changes: bool = False
+    """Whether the request has a change of head among its messages, new or old."""
+
+    def may_be_why_refused(self, error: ProviderError) -> bool:
+        """Whether the changes could be what the endpoint objects to. A gateway may not know what its model takes."""
+        is_first_try = self.change_note is not None and error.cause is ErrorCause.HISTORY
+        return self.holds_changes and (error.cause is ErrorCause.REQUEST or is_first_try)
 
 
 def continuation(
@@ -47,25 +55,29 @@ def continuation(
     """Go on in the session's epoch if that is possible and pays, and otherwise start a new one."""
     provider, epoch, change = models.current, session.epoch, session.head_change
     head = toolbox.head(provider)
-    # Two accounts in one list are told apart by their place too, since an account does not always have an id.
-    place = "+" * models.repeats
     if epoch and epoch.model == provider.model.name and _may_be_the_same(epoch.account, provider.account_id):
-        if change is None and epoch.prefix == head.prefix + place:
+        if change is None and epoch.prefix == _prefix_of(head, models):
             return Continuation(head, epoch)
         if epoch.head and not toolbox.pinned:  # The caller's own markers name blocks of today's head.
             first_head = _first_head(session, epoch.head, toolbox, provider)
             is_unchanged = change is not None and change.prefix == head.prefix
-            if first_head.prefix + place == epoch.prefix:
+            if _prefix_of(first_head, models) == epoch.prefix:
                 if is_unchanged:
-                    return Continuation(first_head, epoch)
+                    return Continuation(first_head, epoch, holds_changes=True)
                 if may_append and (appended := _with_change(session, toolbox, first_head, head.prefix, now)):
                     return appended
+    return fresh_start(session, toolbox, models, may_append=may_append)
+
+
+def fresh_start(session: Session, toolbox: Toolbox, models: ModelList, *, may_append: bool) -> Continuation:
+    """A new epoch with today's head."""
+    provider, head = models.current, toolbox.head(models.current)
     # An imported history has no epoch. Its thinking is sent, which keeps its cache, and is set aside if it is rejected.
-    is_imported = epoch is None and not _was_compacted(session)
+    is_imported = session.epoch is None and not _was_compacted(session)
     rules = provider.model.rules
     new_epoch = Epoch(
         model=provider.model.name,
-        prefix=head.prefix + place,
+        prefix=_prefix_of(head, models),
         stale_messages=0 if is_imported else len(session.messages),
         tools_tokens=head.tools_tokens,
         instructions_tokens=head.totals[0].guess_tokens - head.tools_tokens,
@@ -82,6 +94,11 @@ def reason_for(new_epoch: Epoch, session: Session) -> EpochReason | None:
     if session.epoch.model != new_epoch.model:
         return "model"
     return "prefix" if _may_be_the_same(session.epoch.account, new_epoch.account) else "account"
+
+
+def _prefix_of(head: EncodedRequest, models: ModelList) -> str:
+    # Two accounts in one list are told apart by their place too, since an account does not always have an id.
+    return head.prefix + "+" * models.repeats
 
 
 def _first_head(session: Session, packed: PackedHead, toolbox: Toolbox, provider: Provider) -> EncodedRequest:
@@ -115,7 +132,7 @@ def _with_change(
     if appended_tokens + tokens > max(MAX_APPENDED_TOKENS, history_tokens):
         return None
     record = HeadChanged(prefix=prefix, head=toolbox.packed(), appended_tokens=appended_tokens + tokens)
-    return Continuation(first_head, epoch, change.to_message(), record)
+    return Continuation(first_head, epoch, change.to_message(), record, holds_changes=True)
 
 
 def _may_be_warm(session: Session, head: EncodedRequest, now: float) -> bool:

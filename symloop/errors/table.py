@@ -96,14 +96,16 @@ BUILT_IN_ROWS = (
         message=_any_of(
             r"credit balance|(insufficient|not enough|out of|no more) (account )?(balance|credit|funds)|arrearage",
             r"(spend|spending|billing) (hard )?(limit|cap)|reached your .{0,30}usage limit|余额不足",
+            r"account is not active",
         ),
     ),
     ErrorRow(ErrorCause.PASSING, statuses=(429,)),
     ErrorRow(
         ErrorCause.ACCOUNT,
         message=_any_of(
-            r"usage limit|exceeded your current quota|budget has been exceeded|data.retention",
-            r"(organization|account|workspace) (has been|is) (disabled|suspended|deactivated)",
+            r"usage limit|exceeded your current quota|data.retention|budget has been exceeded|exceededbudget",
+            r"over budget|billing details|payment (method|required)|good standing|subscription (has )?expired",
+            r"(organization|account|workspace) (has been|is) (disabled|suspended|deactivated|not active|inactive)",
             r"api.key (is )?(not valid|invalid|expired)|(invalid|incorrect) api.key|location is not supported",
             r"(have|has no) access to (the|this) model|model identifier is invalid|not a valid model",
         ),
@@ -141,7 +143,15 @@ BUILT_IN_ROWS = (
         statuses=_MAY_OVERFLOW,
     ),
     ErrorRow(ErrorCause.REQUEST, message=r"(output|completion) tokens|max_\w*tokens", statuses=_BAD_REQUEST),
-    ErrorRow(ErrorCause.PASSING, message=r"rate.?limit|per min|please wait|try again in", statuses=(200, 500)),
+    # A server's own trouble can speak of tokens and limits too.
+    ErrorRow(
+        ErrorCause.PASSING,
+        message=_any_of(
+            r"rate.?limit|per min|please wait|try again in|deadline|timed? ?out|retries|concurren",
+            r"(access|auth\w*|bearer|refresh|session|security|identity)[ _]token|credential",
+        ),
+        statuses=(200, 500),
+    ),
     ErrorRow(
         ErrorCause.OVERFLOW,
         message=_any_of(

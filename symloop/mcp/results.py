@@ -22,6 +22,9 @@ SHORTEST_QUOTED_CHARS = 200
 """A string this long that occurs anywhere in the text is a repetition. A shorter one could be there by chance."""
 
 _REPEATED = "(above)"
+_JSON_START = re.compile(r"[\[{]")
+# Source code is full of brackets, and each failed try may read to the end of the text.
+_MAX_FALSE_STARTS = 10
 
 
 def parts_of(result: CallToolResult) -> list[str | Media]:
@@ -61,10 +64,12 @@ class _Content:
         payloads = [_payload(block.model_dump(by_alias=True)) or "" for block in blocks]
         self._texts = {payload.strip() for payload in payloads}
         self._whole_text = "\n".join(payloads)
-        parsed = [_json_in(payload) for payload in payloads]
+        parsed = [value for payload in payloads for value in _json_in(payload) or [payload]]
+        self._objects = [value for value in parsed if isinstance(value, dict)] if len(parsed) < 10 else []
+        # The content may wrap the data in an object of its own.
+        self._objects += [item for value in self._objects for item in value.values() if isinstance(item, dict)]
         # Python servers give each item of a list a block of its own.
-        self._values = [*parsed, parsed, payloads] if blocks else []
-        self._objects = [value for value in parsed if isinstance(value, dict)] if len(blocks) < 10 else []
+        self._values = [*parsed, *self._objects, parsed, payloads, self._whole_text.splitlines()] if blocks else []
 
     def without_repetitions(self, value: Any) -> Any:
         """`value` with `_REPEATED` in place of what the content gives. It is `_REPEATED` itself if that is all."""
@@ -106,14 +111,18 @@ def _payload(block: dict[str, Any]) -> str | None:
     return next((inner[name] for name in ("text", "data", "blob") if isinstance(inner.get(name), str)), None)
 
 
-def _json_in(text: str) -> Any:
-    """The JSON value that a text is, or that follows its opening words. Otherwise the text itself."""
+def _json_in(text: str) -> list[Any]:
+    """The JSON value that a text is, or else the objects and arrays that stand among its words."""
     with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    with suppress(ValueError, RecursionError):
-        if start := re.search(r"[\[{]", text):
-            return json.JSONDecoder().raw_decode(text, start.start())[0]
-    return text
+        return [json.loads(text)]
+    values, position, failures = [], 0, 0
+    while failures < _MAX_FALSE_STARTS and (start := _JSON_START.search(text, position)):
+        try:
+            value, position = json.JSONDecoder().raw_decode(text, start.start())
+            values.append(value)
+        except (ValueError, RecursionError):
+            position, failures = start.end(), failures + 1
+    return values
 
 
 def _part(block: ContentBlock) -> str | Media:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from symloop.messages import Reply, Text, Thinking
+from symloop.messages import Reply, Stop, Text, Thinking
 from symloop.providers.base import Progress
 from symloop.usage import Usage
 
@@ -26,9 +26,12 @@ def split_thinking(text: str) -> tuple[str, str] | None:
     start = text.lstrip()
     if opening := _opening_of(start):
         thinking, _, answer = start.removeprefix(opening).partition(_CLOSING_BY_OPENING[opening])
-        return thinking.strip(), answer.lstrip()
-    if (closing := _CLOSING_ALONE.search(text)) and "<think>" not in text[: closing.start()]:
-        return text[: closing.start()].strip(), text[closing.end() :].lstrip()
+        more, answer = (split_thinking(answer) if _opening_of(answer.lstrip()) else None) or ("", answer)
+        return (thinking + more).strip(), answer.lstrip()
+    if closing := _CLOSING_ALONE.search(text):
+        before = text[: closing.start()]
+        is_quoted = "<think>" in before or before.count("```") % 2 or (before[-1:] in (" ", "`") and before.strip())
+        return None if is_quoted else (before.strip(), text[closing.end() :].lstrip())
     return None
 
 
@@ -40,7 +43,10 @@ def with_thinking_apart(reply: Reply) -> Reply:
         return reply
     thinking, answer = parts
     apart = [Thinking(thinking, NOT_REPLAYED)] * bool(thinking) + [Text(answer)] * bool(answer)
-    return replace(reply, message=replace(reply.message, blocks=(*blocks[:index], *apart, *blocks[index + 1 :])))
+    message = replace(reply.message, blocks=(*blocks[:index], *apart, *blocks[index + 1 :]))
+    # A model that forgets the closing tag has hidden its answer. It is asked again.
+    has_no_answer = reply.stop is Stop.END and thinking and not (message.text or message.calls)
+    return replace(reply, message=message, stop=Stop.INVALID if has_no_answer else reply.stop)
 
 
 class ThinkTagFilter:
@@ -64,13 +70,13 @@ class ThinkTagFilter:
 
     def text(self, delta: str) -> None:
         self._waiting += delta
-        if self._stage == "start":
-            self._look_for_opening()
-        if self._stage == "thinking":
-            self._look_for_closing()
-        if self._stage == "closed":
-            self._waiting = self._waiting.lstrip()
-            self._stage = "answer" if self._waiting else "closed"
+        stage = None
+        while stage != self._stage:  # One delta can hold several tags.
+            stage = self._stage
+            if stage == "thinking":
+                self._look_for_closing()
+            elif stage in ("start", "closed"):
+                self._look_for_opening()
         if self._stage == "answer":
             self.flush()
 
@@ -82,6 +88,8 @@ class ThinkTagFilter:
 
     def _look_for_opening(self) -> None:
         start = self._waiting.lstrip()
+        if self._stage == "closed":
+            self._waiting = start
         if opening := _opening_of(start):
             self._stage, self._closing = "thinking", _CLOSING_BY_OPENING[opening]
             self._waiting = start.removeprefix(opening)

@@ -65,6 +65,7 @@ class Lessons:
     """What an endpoint has been seen to refuse. The wires of one account and model share it."""
 
     refused_refresh_limits: set[int] = field(default_factory=set)
+    refuses_changes: bool = False
     expired_containers: deque[str] = field(default_factory=lambda: deque(maxlen=1000))
 
 
@@ -116,7 +117,7 @@ class Wire(ABC):
     def can_append(self, change: HeadChange) -> bool:
         """Whether this model takes the change as a message. Deferred and built-in tools can only be in the head."""
         rules = self.model.rules
-        if change.instructions is not None and not rules.appends_instructions:
+        if self.lessons.refuses_changes or (change.instructions is not None and not rules.appends_instructions):
             return False
         if any(spec.native or spec.defer for spec in change.added) or self._head_only.intersection(change.removed):
             return False

@@ -8,8 +8,8 @@ from typing import Literal
 
 from symloop.conversation import Conversation, Sessions
 from symloop.errors import ToolError
-from symloop.messages import Block, Media, Message, ToolCall, ToolResult
-from symloop.session import Record
+from symloop.messages import Block, Media, ToolCall, ToolResult
+from symloop.session import TRIM, Edited, Record, Session
 from symloop.tools import tool
 
 CONVERSATION: ContextVar[Conversation] = ContextVar("symloop_conversation")
@@ -21,21 +21,25 @@ async def recall_cleared(id: str, part: Literal["result", "arguments"] = "result
     """Bring back an earlier tool call's result or arguments that were cleared to save space."""
     conversation = CONVERSATION.get()
     session, kind = conversation.session, ToolResult if part == "result" else ToolCall
-    found = _original(session.log, id, kind)
+    found = _cleared(session.log, id, kind)
     if found is None and session.start and session.stored:  # What came before a summary is only in the store.
-        found = _original(await Sessions(conversation.own_store).records(session), id, kind)
+        found = _cleared(await Sessions(conversation.own_store).records(session), id, kind)
     if isinstance(found, ToolResult):
         media = [part for part in found.content if isinstance(part, Media)]
         return [found.text, *media] if media else found.text
     if isinstance(found, ToolCall):
         return found.arguments_json
-    raise ToolError(f"Nothing is kept of a call with the id {id!r}. Call its tool again if you need it.")
+    raise ToolError(f"Nothing is kept of the {part} of call {id!r}. If you cannot see it, call its tool again.")
 
 
-def _original(log: Iterable[Record], call_id: str, kind: type[ToolCall | ToolResult]) -> Block | None:
-    found = None
+def _cleared(log: Iterable[Record], call_id: str, kind: type[ToolCall | ToolResult]) -> Block | None:
+    """The block as it was when trimming cleared it. What any other edit took out, such as a secret, stays out."""
+    earlier, found = Session("replayed"), None
     for record in log:
-        for block in record.blocks if isinstance(record, Message) else (record,):
-            if isinstance(block, kind) and (block.id if isinstance(block, ToolCall) else block.call_id) == call_id:
-                found = block
+        if isinstance(record, Edited):
+            for each in record.replacements:
+                block = earlier.messages[each.message].blocks[each.block]
+                if isinstance(block, kind) and (block.id if isinstance(block, ToolCall) else block.call_id) == call_id:
+                    found = (found or block) if record.reason == TRIM else None
+        earlier.append(record)
     return found

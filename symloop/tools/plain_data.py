@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections import deque
 from collections.abc import Iterator, Mapping, Set, ValuesView
-from datetime import datetime
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,7 +27,9 @@ def to_plain_data(value: object, attachments: list[Media]) -> Any:
         data = _table_or_array_data(unknown)
         return str(unknown) if data is unknown else _unpack(data, attachments)
 
-    return to_jsonable_python(_unpack(value, attachments), fallback=convert_unknown, bytes_mode="base64")
+    return to_jsonable_python(
+        _unpack(value, attachments), fallback=convert_unknown, bytes_mode="base64", inf_nan_mode="null"
+    )
 
 
 def _unpack(value: Any, attachments: list[Media]) -> Any:
@@ -48,9 +49,11 @@ def _unpack(value: Any, attachments: list[Media]) -> Any:
         return _unpack_model(value, attachments)
     if dataclasses.is_dataclass(type(value)):
         return _unpack({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, attachments)
+    if fields := getattr(type(value), "__attrs_attrs__", None):
+        return _unpack({field.name: getattr(value, field.name) for field in fields if field.repr}, attachments)
     if isinstance(value, SimpleNamespace):
         return _unpack(vars(value), attachments)
-    if isinstance(value, datetime) and value != value:  # pandas's missing time, which would come out as a real date.
+    if type(value).__name__ in ("NaTType", "NAType"):  # pandas's gaps would come out as a real date, or as text.
         return None
     data = _table_or_array_data(value)
     return value if data is value else _unpack(data, attachments)

@@ -8,9 +8,11 @@ import pytest
 
 from symloop import Agent, Budget, Session, events, tool
 from symloop.clock import VirtualClock
+from symloop.messages import Text, ToolResult
 from symloop.providers import Anthropic, OpenAI, OpenAIChat
 from symloop.runtime.compaction import INSTRUCTION
-from symloop.simulator import Call, Reply, Simulator
+from symloop.session import Edited, Replacement
+from symloop.simulator import Call, Fault, Reply, Simulator
 from tests.kit import LONG_INSTRUCTIONS, MODEL_ID, agent_on, looks_up, lookup, of_type
 
 PROVIDERS = {
@@ -86,6 +88,18 @@ async def test_the_model_gets_back_what_a_stub_names(sim, sqlite, is_summarised)
     text, arguments, unknown = sim.requests[-1].results
     assert (text, json.loads(arguments)) == (await read(1), {"page": 1, "notes": "A long argument. " * 100})
     assert "Nothing is kept" in unknown
+
+
+@pytest.mark.parametrize("pages_before_the_edit", [1, 36])
+async def test_what_the_caller_took_out_of_the_history_cannot_be_recalled(sim, pages_before_the_edit):
+    sim.script, agent = reads(pages_before_the_edit), reader_on(sim)
+    session = (await agent.run("Go")).session
+    call_id = session.messages[2].results[0].call_id
+    session.append(Edited("privacy", (Replacement(2, 0, (ToolResult(call_id, (Text("Removed."),)),)),)))
+    sim.script = [Call("recall_cleared", {"id": call_id}), "Done."]
+    await agent.run("Page 1?", session=session)
+    assert "Nothing is kept" in sim.requests[-1].results[0]
+    assert b"Page 0001" not in sim.requests[-1].raw
 
 
 async def test_a_cold_cache_is_cleared_at_once(sim):
@@ -183,3 +197,18 @@ async def test_a_change_starts_a_new_epoch_where_appending_is_impossible_or_dear
     await agent.run("Again", session=session)
     assert [event.reason for event in of_type(seen, events.EpochStarted)] == ["prefix"]
     assert b"Be brief." not in sim.requests[-1].raw
+
+
+@pytest.mark.parametrize("objection", ['messages: Unexpected role "system".', "invalid beta flag"])
+async def test_an_endpoint_that_refuses_an_appended_change_gets_a_new_epoch_from_then_on(sim, objection):
+    def script(request):
+        has_change = any(message["role"] == "system" for message in request.body["messages"])
+        return Fault.status(400, message=objection) if has_change else "Fine."
+
+    sim.script, model, session = script, PROVIDERS["anthropic"](sim), None
+    for manner in ("brief", "kind", "frank"):
+        agent = Agent(model=model, clock=sim.clock, instructions=f"Be {manner}.")
+        result = await agent.run(LONG_INSTRUCTIONS, session=session)
+        assert (result.output, sim.requests[-1].body["system"][0]["text"]) == ("Fine.", f"Be {manner}.")
+        session = result.session
+    assert [request.status for request in sim.requests] == [200, 400, 200, 200]

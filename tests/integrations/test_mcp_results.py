@@ -29,6 +29,10 @@ def parts(content, structured=None):
     [
         ([text("ok\n")], {"output": "ok"}, []),
         ([text([{"a": 1}])], {"data": {"rows": [{"a": 1}]}}, []),
+        ([text('[1 page] Found: [{"a": 1}, {"a": 2}]')], {"items": [{"a": 1}, {"a": 2}]}, []),
+        ([text('{"a": 1}\n{"a": 2}')], {"items": [{"a": 1}, {"a": 2}]}, []),
+        ([text({"data": {"items": [{"a": 1}]}})], {"items": [{"a": 1}]}, []),
+        ([text("src/first.txt\nsrc/second.txt")], {"files": ["src/first.txt", "src/second.txt"]}, []),
         ([text([])], {"entities": []}, []),
         ([text('Found one: {"a": 1}')], {"a": 1}, []),
         ([text("one"), blob(PNG, "image/png")], {"content": [text("one"), blob(PNG, "image/png")]}, []),

@@ -81,6 +81,18 @@ def test_a_pandas_table_arrives_whole_with_its_index_and_gaps():
     assert json.loads(result_of({"days": days}).text) == {"days": expected}
 
 
+def test_missing_numbers_are_null():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"share": [float("nan")], "count": pandas.array([None], dtype="Int64")})
+    assert json.loads(result_of(table).text)["rows"] == [[None, None]]
+
+
+def test_an_attrs_object_gives_its_media_and_keeps_its_hidden_fields():
+    attrs = pytest.importorskip("attrs")
+    page = attrs.make_class("Page", {"shot": attrs.field(), "password": attrs.field(repr=False)})(PNG, "secret")
+    assert (json.loads(result_of(page).text), result_of(page).content[1:]) == ({"shot": LABEL}, (PNG,))
+
+
 def test_a_numpy_array_arrives_whole():
     numpy = pytest.importorskip("numpy")
     value = [numpy.arange(3000).reshape(2, -1), numpy.int64(3), numpy.array(["2027-01-02"], "datetime64[ns]")]
