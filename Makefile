@@ -28,8 +28,16 @@ lint: .venv/installed
 docs: .venv/installed
 	PATH="$(BIN):$$PATH" $(BIN)/python docs/make_api.py
 
-bench: .venv/installed .venv-peers/installed
+bench: .venv/installed .venv-peers/installed .venv-litellm/installed
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.bulk extractions loops speed
+	$(BIN)/python -m benchmarks.meter --litellm .venv-litellm/bin/litellm
+
+# LiteLLM's proxy pins versions that the other peers cannot share.
+.venv-litellm/installed:
+	$(PYTHON) -m venv .venv-litellm
+	.venv-litellm/bin/pip $(INSTALL) 'litellm[proxy]==1.108.36'
+	touch $@
 
 .venv-peers/installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers

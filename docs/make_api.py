@@ -45,8 +45,8 @@ STYLE = griffe2md.default_config | {
 }
 INTRODUCTION = """# API reference
 
-`make docs` writes this page from the docstrings. The guides explain how the parts fit together. The store's methods are in
-[The ledger](ledger.md#store-methods).
+`make docs` writes this page from the docstrings. The guides explain how the parts fit together.
+The store's methods are in [The ledger](ledger.md#store-methods).
 """
 
 

@@ -100,6 +100,9 @@ class CallFinished(Event):
     balances: tuple[Balance, ...]
     unconfirmed: Amount = NOTHING
     """Charged as uncertain on top of `charged`, for what the reported usage does not account for."""
+    response_id: str | None = None
+    response_model: str | None = None
+    """The provider's own name for the model that answered."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -145,7 +145,11 @@ def _request(event: events.CallStarted) -> Attributes:
 
 
 def _response(event: events.CallFinished) -> Attributes:
-    attributes = {"gen_ai.response.finish_reasons": [event.stop.value]}
+    attributes: Attributes = {
+        "gen_ai.response.finish_reasons": [event.stop.value],
+        "gen_ai.response.id": event.response_id and _identifier(event.response_id),
+        "gen_ai.response.model": event.response_model and _identifier(event.response_model),
+    }
     if event.usage is None:
         return attributes | _costs(Decimal(0), event.charged.usd)
     return attributes | _counts(event.usage) | _costs(event.charged.usd, event.unconfirmed.usd)
@@ -155,6 +159,7 @@ def _counts(usage: Usage) -> Attributes:
     return {
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
         # OpenTelemetry's own package has the first of these names, and Anthropic's SDK the second.
         "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,

@@ -152,6 +152,8 @@ class TerminalSession:
         steps = sum(each.steps for each in self._results)
         style = "dim" if result.outcome is Outcome.DONE else "yellow"
         note(f"{_ENDINGS[result.outcome]} after {plural(steps, 'step')}. Spent {self.spend}.", style)
+        if result.budget_refusal:
+            note(str(result.budget_refusal), "yellow")
         return {
             "outcome": result.outcome,
             "output": jsonable(result.output),

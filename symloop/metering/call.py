@@ -80,7 +80,7 @@ class PaidCall:
             )
         finally:
             await call.settle(settlement, self.outbox)
-        await call.report(settlement, reply.stop, miss)
+        await call.report(settlement, reply, miss)
         return reply
 
     def _place_markers(self) -> Plan:

@@ -11,7 +11,7 @@ from symloop import events
 from symloop.budget import Hold, Settlement
 from symloop.cache import Markers, Miss
 from symloop.errors import ProviderError, UsageError
-from symloop.messages import Reply, Stop
+from symloop.messages import Reply
 from symloop.metering.abandoned import finish_in_background
 from symloop.metering.payer import NOTHING_TO_SAVE, Outbox, Payer
 from symloop.metering.progress import ReplyProgress
@@ -73,7 +73,7 @@ class OpenCall:
         payer.count(settlement)
         payer.balances = await outbox.save_with(partial(payer.store.settle, self.hold, settlement))
 
-    async def report(self, settlement: Settlement, stop: Stop, miss: Miss | None = None) -> None:
+    async def report(self, settlement: Settlement, reply: Reply, miss: Miss | None = None) -> None:
         """Send the events of an answered call, and let later holds learn from its bill."""
         reporter, hold, usage, charged = self.payer.reporter, self.hold, settlement.usage, settlement.amount
         is_settled = settlement.kind == "settled"
@@ -83,12 +83,14 @@ class OpenCall:
             provider=self.model.platform,
             model=self.model.id,
             purpose=self.terms.purpose,
-            stop=stop,
+            stop=reply.stop,
             usage=usage if is_settled else None,
             charged=charged,
             duration_s=self.duration_s,
             balances=self.payer.balances,
             unconfirmed=settlement.unconfirmed,
+            response_id=reply.response_id,
+            response_model=reply.response_model,
         )
         if miss:
             reporter.missed(miss)
@@ -173,4 +175,4 @@ class OpenCall:
         except Exception:
             return  # Its hold has ended, and nobody is left to hear of the error.
         await self.settle(settlement)
-        await self.report(settlement, reply.stop)
+        await self.report(settlement, reply)

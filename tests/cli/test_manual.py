@@ -33,6 +33,7 @@ def placeholders(cli, sim, project, monkeypatch):
     (project / "shop.py").write_text((project / "shop.py").read_text() + "\nSupport = Shop\n")
     (project / "review.py").write_text("from shop import Shop as Reviewer\n")
     (project / "strategies.py").write_text(STRATEGY)
+    (project / "tickets.csv").write_text("id,text\n1,Where is order 7?\n")
     monkeypatch.setattr("symloop.cache.strategy._found", {})
     monkeypatch.delitem(sys.modules, "strategies", raising=False)
     sim.script = [Fault.cut()]

@@ -17,6 +17,12 @@ def talked(cli, sim):
     return sim
 
 
+@pytest.fixture
+def takes_no_changes(monkeypatch):
+    """Changed instructions start a new epoch, as they do on the models that cannot have them appended."""
+    monkeypatch.setattr("symloop.providers.wire.Wire.can_append", lambda wire, change: False)
+
+
 def sizes_of(trace):
     blocks, sizes = [], []
     for step in trace["steps"]:
@@ -47,7 +53,7 @@ def test_options_before_the_subcommand_count(cli, talked):
     assert cli("sessions", "show", "s").code == 0
 
 
-def test_explain_prices_each_step_and_names_each_miss(cli, talked):
+def test_explain_prices_each_step_and_names_each_miss(cli, talked, takes_no_changes):
     cli("run", "shop:changed", "Encore", "--session", "s")
     steps = cli("explain", "s", "--json").json["steps"]
     assert [(step["usage"]["cache_read_tokens"], Decimal(step["cost_usd"])) for step in steps] == [
@@ -73,7 +79,7 @@ def test_a_trace_has_the_real_sizes_and_no_text(cli, talked):
     assert [step["observed"][3] for step in steps] == [request.read_tokens for request in talked.requests]
 
 
-def test_a_trace_follows_changed_instructions_models_and_compaction(cli, talked):
+def test_a_trace_follows_changed_instructions_models_and_compaction(cli, talked, takes_no_changes):
     cli("run", "shop:changed", "Encore", "--session", "s")
     talked.script = [Call("lookup", {"order": "7" * 3000}), Call("lookup", {"order": "8" * 3000})]
     cli("run", "shop:forgetful", "More", "--session", "s", "--model", "anthropic:claude-sonnet-4-6")

@@ -39,6 +39,7 @@ async def test_spans_carry_the_providers_counts_and_cost_under_the_conventions_n
             gen_ai.GEN_AI_OPERATION_NAME: gen_ai.GenAiOperationNameValues.CHAT.value,
             gen_ai.GEN_AI_PROVIDER_NAME: gen_ai.GenAiProviderNameValues.ANTHROPIC.value,
             gen_ai.GEN_AI_REQUEST_MODEL: MODEL_ID,
+            gen_ai.GEN_AI_RESPONSE_MODEL: MODEL_ID,
             gen_ai.GEN_AI_USAGE_INPUT_TOKENS: request.input_tokens,
             gen_ai.GEN_AI_USAGE_OUTPUT_TOKENS: request.output_tokens,
             gen_ai.GEN_AI_USAGE_CACHE_READ_INPUT_TOKENS: request.read_tokens,

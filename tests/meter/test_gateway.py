@@ -28,7 +28,7 @@ PROVIDERS = {
     "openai": ProviderAccess("gpt-key", "http://gpt.invalid/v1"),
 }
 MESSAGES, RESPONSES = "/anthropic/v1/messages", "/openai/v1/responses"
-NODE_MODULES = os.environ.get("TEST_NODE_MODULES")
+NODE_MODULES = os.environ.get("SYMLOOP_TEST_NODE_MODULES")
 
 
 @pytest.fixture(autouse=True)
@@ -267,7 +267,7 @@ def test_the_command_serves_it_with_no_agent_and_a_broken_stream_stays_broken(tm
 
 def test_the_manuals_lines_for_the_vercel_ai_sdk_run(tmp_path):
     if not NODE_MODULES:
-        pytest.skip("set TEST_NODE_MODULES to a node_modules folder with ai, @ai-sdk/anthropic and @ai-sdk/openai")
+        pytest.skip("set SYMLOOP_TEST_NODE_MODULES to a node_modules with ai, @ai-sdk/anthropic and @ai-sdk/openai")
     page = (Path(__file__).parents[2] / "docs" / "gateway.md").read_text()
     (tmp_path / "page.mjs").write_text(re.search(r"```js\n(.*?)```", page, re.DOTALL)[1])
     (tmp_path / "node_modules").symlink_to(NODE_MODULES)
