@@ -42,6 +42,7 @@ from symloop.runtime import (
     execute,
     finish_tool_calls,
     run_blocking,
+    running_copy,
     step,
     tool_calls,
 )
@@ -228,7 +229,11 @@ class Agent(Settings, Generic[Deps, Output]):
         parts = read_parts(prompt, "message")
         if parts.results or not parts.blocks:
             raise ConfigError("A message for a running run must be text or Media, and not empty.")
-        found, _ = find_session(session, user, self.compiled.store)
+        compiled = self.compiled
+        found = running_copy(session, agent=compiled.settings.name, user=user)
+        if found is None and isinstance(session, str) and compiled.store is None:
+            return False
+        found = found or find_session(session, user, compiled.store)[0]
         return live(found).inbox.put(Message("user", tuple(parts.blocks)))
 
     async def shut_down(self, within_s: float = 30) -> None:

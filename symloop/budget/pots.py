@@ -135,7 +135,8 @@ class Budget:
             return owner
         argument = "user=..." if self.per == "user" else f'tags={{"{self.per}": ...}}'
         raise ConfigError(
-            f"{self!r} is kept for each {self.per}, but this run has none. Pass {argument} with the call."
+            f"{self!r} is kept for each {self.per}, but this run has none. "
+            f"Pass {argument} with the call, or under a Meter to `with meter.scope(...)` around it."
         )
 
     def _identity_in(self, scope: Scope) -> str:

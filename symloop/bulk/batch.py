@@ -72,6 +72,8 @@ class Batch:
             if isinstance(outcome, Uncollected):
                 return  # The holds stay on their receipt.
             if not await asyncio.shield(ticket.released):
+                if ticket.is_for_next_start:
+                    return
                 await self._settle_unwanted(ticket.hold, outcome)
         async with self.activity.talking():
             await self.store.drop_receipt((*self.receipts_key, self.label))

@@ -30,6 +30,7 @@ from symloop.results import Outcome
 from symloop.runtime import CompiledAgent
 from symloop.runtime.step import Suspended
 
+_WAIT_WHEN_STOPPED_S = 30
 _TRIES_PER_TIER = 3
 # Being turned away by a full queue or a rate limit counts as this much of a try.
 _TRY_IF_TURNED_AWAY = 0.2
@@ -89,7 +90,9 @@ class RunDispatcher:
         return reply
 
     def end(self, outcome: Outcome | None) -> None:
-        """The run is over."""
+        """The run is over. With no outcome, it has failed."""
+        if self.adopted and outcome is None:
+            self.adopted.is_for_next_start = True
         self._leave_adopted()
         if self.payer:
             self.job.cap.ended(self.payer, is_whole=outcome is Outcome.DONE and not self._forecast.is_resumed)
@@ -180,6 +183,8 @@ class RunDispatcher:
             readable = 0 if ticket else expected.readable(took_s=queue.took_s or 0, ttl=ttl)
             hit_rate = queue.hit_rate
         else:
+            if job.record:  # The next start would otherwise pay for the same reply again.
+                call = replace(call, terms=replace(call.terms, keeps_reply_s=_WAIT_WHEN_STOPPED_S))
             async with job.cap.at_risk(likely_hold(call.request)) if job.record else nullcontext():
                 reply = await (replace(call, request=at_tier(call.request, tier)) if tier else call).make()
             readable = expected.readable()

@@ -31,6 +31,8 @@ class Ticket:
     """Gives the response as JSON, or an error as a value."""
     released: asyncio.Future[bool] = field(default_factory=asyncio.Future)
     """Done when no run will touch the hold any more. It gives whether one has ended it."""
+    is_for_next_start: bool = False
+    """Whether its run failed before it came to the reply, which the job's next start can still use."""
 
     def release(self, *, has_ended: bool) -> None:
         """Say that the run is done with the hold. If that is still open, it is the batch's to end."""

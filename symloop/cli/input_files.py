@@ -46,7 +46,7 @@ def read_inputs(path: str, field: str | None) -> Iterator[Input]:
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror or error}.") from None
     except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save or convert it as UTF-8.") from None
+        raise ConfigError(f"{path} is not UTF-8 text. Save or convert it as UTF-8 (in Excel, CSV UTF-8).") from None
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 

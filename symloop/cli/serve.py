@@ -109,9 +109,12 @@ def token(
     _require_extra()
     from symloop.server.credentials import User, issue_token
     from symloop.server.revocations import Revocations
+    from symloop.server.service import USER_BUDGET_NAME
 
     async def revoke_tokens(user_id: str) -> None:
         servers_store = await existing_store(store)
+        if not await servers_store.limits(USER_BUDGET_NAME):  # Every server stores this limit when it starts.
+            raise ConfigError(f"No server has used {place_of(servers_store)}. Name the server's store with --store.")
         await Revocations(servers_store).revoke(user_id)
         say(f"Revoked the tokens of {user_id}, for the servers that use {place_of(servers_store)}.")
 

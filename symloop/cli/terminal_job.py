@@ -101,6 +101,8 @@ class TerminalJob:
             note(f"Interrupted after {self._outcomes.total():,} of {self._total:,}. Spent {self._spend}.", "yellow")
             if self._options.get("max_wait_s") and (job := self._options.get("job")):
                 note(f"Batches that were submitted go on, and are billed. Collect them with --job {job}.")
+            elif job := self._options.get("job"):
+                note(f"To go on, run the same command with --job {job}.")
             return ExitCode.INTERRUPTED
         endings = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in self._outcomes.most_common())
         unfinished = [name for name, _ in self._outcomes.most_common() if name != "done"]

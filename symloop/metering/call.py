@@ -81,6 +81,8 @@ class PaidCall:
         finally:
             await call.settle(settlement, self.outbox)
         await call.report(settlement, reply, miss)
+        if call.cancellation:
+            raise call.cancellation
         return reply
 
     def _place_markers(self) -> Plan:

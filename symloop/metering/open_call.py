@@ -37,6 +37,8 @@ class OpenCall:
     progress: ReplyProgress
     started_at: float = field(init=False)
     duration_s: float = field(init=False)
+    cancellation: asyncio.CancelledError | None = None
+    """Was put off until the reply has been saved. The caller must then raise it."""
 
     async def send(self, body: MarkedBody, markers: Markers) -> tuple[Reply, Settlement]:
         """The reply, and the settlement that the caller must now make. If this raises, the hold is taken care of."""
@@ -61,7 +63,7 @@ class OpenCall:
         # In a task of its own, the request can outlive a caller that is cancelled.
         sending = asyncio.create_task(body.send(hold, self.progress))
         try:
-            await asyncio.wait([sending])
+            await self._wait_for(sending)
         except BaseException:
             await self._abandon(sending)
             raise
@@ -102,6 +104,17 @@ class OpenCall:
             if is_overrun := is_dearer or charged.tokens > hold.amount.tokens:
                 reporter.emit(events.HoldExceeded, hold.id, hold.amount, charged)
             await self.quote.learn_from_bill(hold, settlement, is_overrun=is_overrun)
+
+    async def _wait_for(self, sending: asyncio.Task[Reply]) -> None:
+        try:
+            await asyncio.wait([sending])
+        except asyncio.CancelledError as cancellation:
+            if not self.terms.keeps_reply_s:
+                raise
+            await asyncio.wait([sending], timeout=self.terms.keeps_reply_s)
+            if not sending.done() or sending.cancelled() or sending.exception():
+                raise
+            self.cancellation = cancellation
 
     async def _outcome_of(self, sending: Awaitable[Reply]) -> tuple[Reply, Settlement]:
         """Wait for the request. If it has failed, end the hold and raise its error."""

@@ -117,6 +117,8 @@ class Terms:
     """Is given each piece of a streamed tool call's arguments, after the call's number in the reply and its name."""
     reads_on_s: float = READS_ON_S
     """For how long the reply is still read after its caller was cancelled. With 0, the request is cancelled at once."""
+    keeps_reply_s: float = 0
+    """For how long a cancelled caller first waits, so that a reply which it is billed for anyway is kept."""
     is_queued: bool = False
     """Whether the request waits in a provider's queue, as in a batch, and so may outlive this process.
 

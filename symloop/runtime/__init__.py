@@ -6,6 +6,7 @@ The names below are the interface for the front ends, which import nothing else 
 from symloop.runtime.blocking import background_loop, run_blocking
 from symloop.runtime.budgets import RunBudgets
 from symloop.runtime.compiled import CompiledAgent, partial_answer
+from symloop.runtime.copies import running_copy
 from symloop.runtime.endings import Finish, Handoff
 from symloop.runtime.finishing import finish_tool_calls
 from symloop.runtime.lifecycle import execute
@@ -34,4 +35,5 @@ __all__ = [
     "finish_tool_calls",
     "partial_answer",
     "run_blocking",
+    "running_copy",
 ]

@@ -17,6 +17,7 @@ from symloop.results import Outcome, Result
 from symloop.runtime import resume
 from symloop.runtime.assembly import new_run
 from symloop.runtime.compiled import CompiledAgent
+from symloop.runtime.copies import only_copy
 from symloop.runtime.endings import HandedOff
 from symloop.runtime.finishing import finish_in_background
 from symloop.runtime.handoffs import Loop, Team
@@ -60,6 +61,10 @@ async def execute(
                     wait_s=settings.session_wait_s,
                 )
             )
+            if start.on_save and not session.stored:
+                await in_use.enter_async_context(
+                    only_copy(session, agent=settings.name, wait_s=settings.session_wait_s)
+                )
             journal.is_provisional = not start.keep_unsent
             await state.stop_keeping_alive()  # The run that we waited for may have started it again.
             await open_sessions.continue_in(session, store)

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from symloop.budget import Budget, check_tags
 from symloop.config import Parts, budgets_in
 from symloop.errors import SessionError
-from symloop.messages import json_bytes
+from symloop.messages import Message, Text, json_bytes
 from symloop.money import to_pico, to_usd
 from symloop.runtime.start import Start
 from symloop.runtime.subagents import Caller
-from symloop.session import Record, RunBegan, Session, Step, Withdrawn
+from symloop.session import Compaction, Queued, Record, RunBegan, Session, Step, Withdrawn
 
 
 def run_id_for(start: Start, session: Session) -> str | None:
@@ -29,10 +29,21 @@ def unless_added_already(prompt: Parts, session: Session, start: Start) -> Parts
         return prompt
     if session.run and session.run.id == run_id:
         was_rejected = start.idempotency_key is not None and isinstance(session.log[-1], Withdrawn)
+        if start.idempotency_key and not was_rejected and not callable(start.prompt) and _is_new(prompt, session):
+            raise SessionError("This idempotency_key was used for another prompt. Make a new key for each message.")
         return prompt if was_rejected else Parts.empty()
     if not prompt.blocks or any(isinstance(record, RunBegan) and record.id == run_id for record in session.log):
         raise SessionError(f"Session {session.id!r} has gone on with another run, so this one cannot.")
     return prompt
+
+
+def _is_new(prompt: Parts, session: Session) -> bool:
+    """Whether the prompt has words that the session is known not to have had. A summary may have replaced some."""
+    if any(isinstance(record, Compaction) for record in session.log):
+        return False
+    messages = [record.message if isinstance(record, Queued) else record for record in session.log]
+    blocks = [block for message in messages if isinstance(message, Message) for block in message.blocks]
+    return any(isinstance(block, Text) and block not in blocks for block in prompt.blocks)
 
 
 def run_record(

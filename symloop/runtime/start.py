@@ -88,6 +88,8 @@ class Start:
 
     def read_prompt(self) -> Parts | None:
         """The prompt, checked. It has no parts when the session is to be resumed, and is None if it is a function."""
+        if self.on_save is not None and not callable(self.on_save):
+            raise ConfigError(f"on_save={self.on_save!r:.80} must be a function that takes the session.")
         key = self.idempotency_key
         if key is not None and not (isinstance(key, str) and key and self.session and self.prompt is not None):
             raise ConfigError(f"idempotency_key={key!r:.80} must be a string, and go with a prompt and a session.")

@@ -176,6 +176,8 @@ class Service:
 
         try:
             if session_id is None:
+                if runs_tools:  # A call that needs approval would have to be stored.
+                    await self.storage.check_room(user.id, 0)
                 reply = await self._answer_stateless(request, user=user, run=run)
             else:
                 info = await self.store.session_info(SessionKey(user.id, session_id))
@@ -199,7 +201,7 @@ class Service:
             await conversation.remember(reply)
             return reply
         # The decision comes in another request, which needs an id.
-        stored = await store_conversation(session, agent=request.agent, store=self.store, storage=self.storage)
+        stored = await store_conversation(session, agent=request.agent, store=self.store)
         return reply._replace(session_id=stored.id, result=replace(reply.result, approvals=stored.approvals))
 
     async def _declare_budgets(self) -> None:

@@ -38,7 +38,7 @@ class Storage:
             raise Problem(
                 413,
                 f"Your stored conversations take {used / 2**20:,.1f} MiB, this request would add {size / 2**20:,.1f}, "
-                f"and your quota is {self.quota_bytes / 2**20:,.1f}. Delete some of them, or send no X-Session-Id.",
+                f"and your quota is {self.quota_bytes / 2**20:,.1f}. Delete some of them.",
                 details={"used_bytes": used, "needed_bytes": size, "quota_bytes": self.quota_bytes},
             )
 

@@ -65,9 +65,8 @@ def _check_agent(name: str, request: ClientRequest) -> None:
         raise Problem(409, f"This session is with {name}. Name that as the model, or use a new X-Session-Id.")
 
 
-async def store_conversation(stateless: Session, *, agent: str, store: Store, storage: Storage) -> Session:
-    """Store a conversation that had no id, under a new one."""
-    await storage.check_room(stateless.user or "", sum(len(encode(record)) for record in stateless.log))
+async def store_conversation(stateless: Session, *, agent: str, store: Store) -> Session:
+    """Store a conversation that had no id, under a new one. Its reply is paid for, so it may pass the user's quota."""
     session, _ = find_session(os.urandom(12).hex(), stateless.user, store)
     async with writing(session, store, agent=agent, create=True, wait_s=0):
         session.extend(stateless.log)

@@ -210,3 +210,40 @@ async def test_deleting_many_sessions_also_forgets_them_in_memory(sim, sqlite):
     await sim.clock.sleep(300)
     await agent.replace(keep_open=False).run("Anew", session="s", user="bo")
     assert [b"Private" in request.raw for request in sim.requests] == [True, True, False]
+
+
+async def test_a_second_copy_of_a_running_session_is_refused_unpaid_and_the_first_can_be_steered(sim):
+    started, may_end, saved = asyncio.Event(), asyncio.Event(), []
+
+    async def slow():
+        started.set()
+        await may_end.wait()
+
+    def turn(session):
+        return agent.run("Go.", session=session, idempotency_key="1", on_save=lambda ran: saved.append(ran.to_json()))
+
+    sim.script, agent = [Call("slow"), "Done."], agent_on(sim, tools=[slow])
+    first = asyncio.create_task(turn(Session("chat", user="ann")))
+    await started.wait()
+    second = asyncio.create_task(turn(Session("chat", user="ann")))
+    assert [agent.steer("chat", "Blue.", user=user) for user in ("ann", "bob")] == [True, False]
+    await asyncio.sleep(0)
+    may_end.set()
+    with pytest.raises(SessionError, match="Load it again"):
+        await second
+    assert (await first).output == (await turn(Session.from_json(saved[0]))).output == "Done."
+    assert len(sim.requests) == 2 and b"Blue." in sim.requests[1].raw
+
+
+async def test_a_key_that_comes_again_with_other_words_is_refused(sim):
+    agent = agent_on(sim, store="memory")
+    await agent.run("Cancel order 8.", session="reused-key", idempotency_key="1")
+    with pytest.raises(SessionError, match="another prompt"):
+        await agent.run("Cancel order 9.", session="reused-key", idempotency_key="1")
+    assert len(sim.requests) == 1
+
+
+async def test_an_on_save_that_is_no_function_is_refused_before_anything_is_paid(sim):
+    with pytest.raises(ConfigError, match="on_save"):
+        await agent_on(sim).run("Hi", on_save="sessions.json")
+    assert not sim.requests

@@ -152,3 +152,24 @@ async def test_loops_that_are_stopped_again_and_again_pay_for_each_step_once(sto
     assert {result.outcome for result in results} == {Outcome.DONE}
     assert len(sim.requests) == 20
     assert await charged(store) == (sim.bill, 0)
+
+
+async def test_a_named_job_that_is_stopped_keeps_the_replies_that_were_on_their_way(store):
+    agent = extractor(sim := simulator(), store=store)
+    await stop_when(lambda: len(sim.requests) >= 5, agent.run_many(documents(20), job="invoices"))
+    assert outputs(await agent.run_many(documents(20), job="invoices")) == answers(20)
+    assert len(sim.requests) == 20
+    assert await charged(store) == (sim.bill, 0)
+
+
+async def test_a_batchs_reply_outlasts_a_start_whose_run_fails_before_it_is_taken(store):
+    def fail(run):
+        raise OSError("Passing trouble.")
+
+    agent = extractor(sim := simulator(batch_s=3600), store=store)
+    await stop_when(lambda: sim.requests, agent.run_many(documents(2), job="invoices", max_wait_s=DAY))
+    failures = await agent.replace(before_step=fail).run_many(documents(2), job="invoices", max_wait_s=DAY)
+    assert [type(failure) for failure in failures] == [OSError, OSError]
+    assert outputs(await agent.run_many(documents(2), job="invoices", max_wait_s=DAY)) == answers(2)
+    assert len(sim.requests) == 2
+    assert await charged(store) == (sim.bill, 0)

@@ -69,6 +69,14 @@ async def test_a_user_over_the_quota_stores_no_more_until_they_delete_something(
         assert (await site.ask(text, session="two")).status_code == 200
 
 
+async def test_a_paid_reply_that_waits_for_approval_is_kept_at_the_quota_and_no_other_is_bought(sim):
+    sim.script = [Call("refund", {"order": 7})]
+    async with in_process(sim, on(sim, Shop), storage_quota_mib=0.01) as site:
+        replies = [await site.ask("word " * 4000, model="shop") for _ in range(2)]
+        assert [reply.status_code for reply in replies] == [200, 413]
+        assert len(await sessions_of(site)) == len(sim.requests) == 1
+
+
 async def test_sessions_past_the_retention_period_are_deleted(sim, monkeypatch):
     store, now = MemoryStore(), time.time()
     async with in_process(sim, store=store) as site:
@@ -139,6 +147,12 @@ def test_the_token_command_revokes(server, capsys):
     with pytest.raises(SystemExit):
         main(["token", "gone", "--revoke", "--store", store])
     assert "Revoked" in capsys.readouterr().out and server.get(SETTINGS, headers=headers).status_code == 401
+
+
+def test_revoking_in_a_store_that_no_server_uses_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["token", "gone", "--revoke"])
+    assert "No server has used" in capsys.readouterr().err
 
 
 def test_the_demo_keeps_a_store_of_its_own_which_it_seeds_once(tmp_path, environment):
