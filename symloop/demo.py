@@ -42,6 +42,8 @@ def _pages(path: str) -> range:
 
 
 class Reader(Agent):
+    """The demo's agent, whose tools read symloop's own source."""
+
     instructions = [
         "You are reading the source of symloop, a Python framework for LLM agents. Make one tool call at a time.",
         "The files:\n" + "\n".join(f"{path}: {len(_pages(path))} pages" for path in _sources()),

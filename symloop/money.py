@@ -46,6 +46,7 @@ def to_usd(pico: int) -> Decimal: ...
 @overload
 def to_usd(pico: None) -> None: ...
 def to_usd(pico: int | None) -> Decimal | None:
+    """Picodollars as exact dollars. An unknown amount stays None."""
     if pico is None:
         return None
     whole, fraction = divmod(abs(pico), 10**12)

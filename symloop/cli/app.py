@@ -88,6 +88,7 @@ def symloop(
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    """Run the command line, and exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A paid answer is not lost over a character that cannot be encoded.
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.stdin = sys.stdin or io.StringIO()  # It is None when closed.

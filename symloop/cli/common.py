@@ -122,6 +122,7 @@ def default_store(option: str | None, agent: Agent | None = None) -> Store:
 
 
 def lasting_store(option: str | None) -> Store:
+    """The store for a command that would be pointless in memory."""
     store = default_store(option)
     if not store.durable:
         raise ConfigError('The store "memory" starts empty and ends with this command. Give --store sqlite:///PATH.')

@@ -33,6 +33,7 @@ def one_line(text: str) -> str:
 
 
 def console(file: TextIO) -> Console:
+    """A console that writes to this file."""
     from rich.console import Console
 
     class RaisingConsole(Console):
@@ -56,6 +57,7 @@ def note(line: str = "", style: str = "") -> None:
 
 
 def print_error(error: BaseException) -> None:
+    """Say on one line of standard error what went wrong."""
     note(f"Error: {' '.join(str(error).split())}", "red")
 
 
@@ -92,6 +94,7 @@ def ask(question: str) -> str:
 
 
 def drop_typed_ahead() -> None:
+    """Discard keys that were pressed before a question was asked."""
     if sys.platform != "win32":
         import termios
 
@@ -99,24 +102,29 @@ def drop_typed_ahead() -> None:
 
 
 def dollars(usd: Decimal | None) -> str:
+    """An amount to four places, which never rounds a real cost to nothing."""
     if usd is None:
         return "unpriced"
     return "<$0.0001" if 0 < usd < Decimal("0.00005") else f"${usd:,.4f}"
 
 
 def count(number: int | None) -> str:
+    """A number with separators, or a question mark if it is unknown."""
     return "?" if number is None else f"{number:,}"
 
 
 def plural(number: int, noun: str) -> str:
+    """The number with its noun, as in "2 steps"."""
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 def moment(seconds: float) -> str:
+    """A Unix time as an ISO date and time in UTC."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def amount_json(amount: Amount) -> dict[str, Any]:
+    """An amount as `--json` prints it."""
     return {"usd": amount.usd, "tokens": amount.tokens}
 
 

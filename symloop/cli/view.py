@@ -142,10 +142,12 @@ def show_in_full(call: ToolCall) -> None:
 
 
 def approval_json(approval: Approval) -> dict[str, Any]:
+    """A waiting call as `--json` prints it."""
     return {"id": approval.id, "tool": approval.call.name, "arguments": approval.call.arguments}
 
 
 def jsonable(output: Any) -> Any:
+    """A run's output as plain JSON data."""
     from pydantic_core import to_jsonable_python
 
     return to_jsonable_python(output, serialize_unknown=True)

@@ -3,7 +3,7 @@
 from symloop.conversation.conversation import Conversation, Dispatcher
 from symloop.conversation.journal import Journal, writing
 from symloop.conversation.keep_alive import keep_alive_during_tools, keep_alive_until_next_run, kept_open
-from symloop.conversation.live import exclusively, live, retain
+from symloop.conversation.live import live, retain
 from symloop.conversation.memory import keep_loaded, session_bytes
 from symloop.conversation.models import ModelList
 from symloop.conversation.open_sessions import open_sessions
@@ -25,7 +25,6 @@ __all__ = [
     "SessionRequest",
     "Sessions",
     "Toolbox",
-    "exclusively",
     "find_session",
     "keep_alive_during_tools",
     "keep_alive_until_next_run",

@@ -6,7 +6,6 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
-from itertools import takewhile
 from typing import Any, Protocol
 
 from symloop import events
@@ -20,6 +19,7 @@ from symloop.conversation.models import ModelList
 from symloop.conversation.pinned import MarkedPrompt, pinned_markers
 from symloop.conversation.replies import clean_reply, partial_output, wait_after
 from symloop.conversation.request import CallSpec, SessionRequest, output_limit, prompt_size, terms_for
+from symloop.conversation.steps import planner_after, step_record
 from symloop.conversation.toolbox import Toolbox
 from symloop.errors import ConfigError, ErrorCause, ProviderError
 from symloop.messages import Message, Reply, Stop, json_bytes
@@ -29,7 +29,7 @@ from symloop.money import to_usd
 from symloop.preferences import PolicyLevels
 from symloop.providers import Provider
 from symloop.reporting import Reporter
-from symloop.session import TRIM, Compaction, Edited, Epoch, Session, Step, VisibleMessages
+from symloop.session import Edited, Epoch, Session, VisibleMessages
 from symloop.store import Store
 from symloop.tools import Tool
 
@@ -243,11 +243,7 @@ class Conversation:
 
     def _planner(self) -> Planner:
         if self._live.planner is None:
-            snapshots = [record.planner for record in self.session.log if isinstance(record, Step | Compaction)]
-            self._live.planner = Planner.restore(snapshots) if snapshots else Planner()
-            since_last_step = takewhile(lambda record: not isinstance(record, Step), reversed(self.session.log))
-            if any(isinstance(record, Edited) and record.reason == TRIM for record in since_last_step):
-                self._live.planner.expect_clearing()
+            self._live.planner = planner_after(self.session.log)
         return self._live.planner
 
     def _refreshable_waits(self) -> frozenset[WaitKind]:
@@ -320,20 +316,7 @@ class Conversation:
             cache.wait(wait_after(reply, self.toolbox), receipt.started_at + receipt.duration_s)
         notes = _notes_for(spec, going_on) if spec.is_turn else []
         messages = spec.messages + len(notes)
-        step = Step(
-            purpose=spec.purpose,
-            model=request.model.name,
-            started_at=receipt.started_at,
-            duration_s=receipt.duration_s,
-            messages=messages,
-            fingerprint=request.encoded.fingerprint(messages),
-            markers=tuple([(marker.index, marker.ttl) for marker in receipt.plan.markers]),
-            stop=reply.stop,
-            usage=receipt.settlement.usage,
-            pico=receipt.settlement.amount.pico,
-            miss=receipt.miss.to_json() if receipt.miss else None,
-            planner=cache.planner.snapshot(),
-        )
+        step = step_record(spec, request, receipt, messages=messages, stop=reply.stop, planner=cache.planner)
         # Edits and the epoch are recorded only now that the call has succeeded, so that a failure drops nothing.
         for edit in () if reply.stop is Stop.REFUSED else spec.edits:
             self.edit(edit)

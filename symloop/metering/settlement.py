@@ -32,16 +32,19 @@ def settlement_for(
 
     Without the hold's `parts`, a report that falls short leaves all the rest of the hold uncertain.
     """
-    usage = reply.usage
-    if usage is None or not usage.total_tokens:  # No real call counts nothing, so zeros mean unreported.
+    reported = reply.usage
+    if reported is None or not reported.total_tokens:  # No real call counts nothing, so zeros mean unreported.
         return Settlement("uncertain", hold.amount, reason="no_usage")
     if not reply.billed:
-        return Settlement("settled", NOTHING, usage)
+        return Settlement("settled", NOTHING, reported)
 
-    usage, unreported, reason = _believed(usage, reply.message, hold, parts, least_input_tokens)
+    usage, unreported, reason = _believed(reported, reply.message, hold, parts, least_input_tokens)
     if not usage.total_tokens:
         return Settlement("uncertain", hold.amount, reason=reason)
     amount = Amount(model.cost(usage), usage.total_tokens)
+    if reason and reported.reported_cost is not None and amount.pico is not None:
+        # A host that miscounts still bills at least the cost that it states.
+        amount = Amount(max(amount.pico, model.cost(reported) or 0), amount.tokens)
     if amount.pico is None and hold.amount.pico is not None:  # The provider called a model that has no known price.
         return Settlement("uncertain", Amount(hold.amount.pico, amount.tokens), usage, "no_price")
     if reason:

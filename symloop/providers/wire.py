@@ -89,8 +89,6 @@ class Wire(ABC):
     """The lowest output limit that the provider takes with these options."""
     refresh_limits: Sequence[int] = ()
     """The output limits that a keep-alive can have, cheapest first. Empty when these settings allow no cheap one."""
-    searches_tools: bool = False
-    """Whether the provider may search the deferred tools, and then read the prompt again, within one request."""
     adds_search_tool: bool = False
     """Whether the tool that does so is ours to declare. It goes in the lead of the first piece."""
     _head_only: frozenset[str] = frozenset()
@@ -132,7 +130,6 @@ class Wire(ABC):
             self.notices.append(("no_tool_search", message))
             tools = [replace(spec, defer=False) for spec in tools]
         elif deferred:
-            self.searches_tools = True
             self.adds_search_tool = not any(
                 (spec.native or {}).get("type", "").startswith("tool_search") for spec in tools
             )

@@ -5,10 +5,9 @@ No store makes such copies take turns. Two that ran at once would both pay, and 
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from symloop.conversation import exclusively
 from symloop.errors import SessionError
 from symloop.session import Session
 
@@ -21,15 +20,12 @@ def running_copy(session: Session | str, *, agent: str, user: str | None) -> Ses
     return _running.get((agent, user, str(session)))
 
 
-@asynccontextmanager
-async def only_copy(session: Session, *, agent: str, wait_s: float) -> AsyncIterator[None]:
-    """Be the one copy in use. If another is, wait until it has been saved, and then refuse this one as out of date."""
+@contextmanager
+def only_copy(session: Session, *, agent: str) -> Iterator[None]:
+    """Be the one copy in use. If another is, waiting would not help, since this one would then be out of date."""
     key = (agent, session.user, session.id)
-    if (other := _running.setdefault(key, session)) is not session:
-        async with exclusively(other, wait_s):
-            raise SessionError(
-                f"Another run has changed session {session.id!r}. Load it again, and repeat the request."
-            )
+    if _running.setdefault(key, session) is not session:
+        raise SessionError(f"Another run is changing session {session.id!r}. Load it again once that has ended.")
     try:
         yield
     finally:

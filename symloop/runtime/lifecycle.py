@@ -62,9 +62,7 @@ async def execute(
                 )
             )
             if start.on_save and not session.stored:
-                await in_use.enter_async_context(
-                    only_copy(session, agent=settings.name, wait_s=settings.session_wait_s)
-                )
+                in_use.enter_context(only_copy(session, agent=settings.name))
             journal.is_provisional = not start.keep_unsent
             await state.stop_keeping_alive()  # The run that we waited for may have started it again.
             await open_sessions.continue_in(session, store)

@@ -9,6 +9,7 @@ import pytest
 import typer
 
 from symloop.cli.app import app
+from symloop.server.service import USER_BUDGET_NAME
 from symloop.simulator import Fault
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -36,6 +37,7 @@ def placeholders(cli, sim, project, monkeypatch):
     (project / "tickets.csv").write_text("id,text\n1,Where is order 7?\n")
     monkeypatch.setattr("symloop.cache.strategy._found", {})
     monkeypatch.delitem(sys.modules, "strategies", raising=False)
+    cli("budget", "set", USER_BUDGET_NAME, "--usd", "5", "--per", "user")  # As a server does when it starts.
     sim.script = [Fault.cut()]
     cli("run", "shop:brief", "Hi")
     cli("chat", "shop:Support", "--session", "ann-1", "--user", "ann", stdin=b"One\nTwo\nThree\n")

@@ -97,6 +97,7 @@ async def test_content_is_recorded_only_when_asked_for(sim, traces, traced, cont
         assert json.loads(run.attributes[gen_ai.GEN_AI_OUTPUT_MESSAGES])[0]["parts"][0]["content"] == "private answer"
         assert "private argument" in traces.text() and "private result" in traces.text()
         used = {name for span in traces.named() for name in span.attributes if name.startswith("gen_ai.")}
+        used.remove("gen_ai.usage.cache_write.input_tokens")  # The name that Anthropic's SDK uses.
         assert used <= {value for name, value in vars(gen_ai).items() if name.startswith("GEN_AI_")}
 
 

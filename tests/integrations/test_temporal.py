@@ -11,9 +11,20 @@ import pytest
 from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
-from symloop import Agent, Budget, ConfigError, Media, Outcome, ProviderError, SessionError, SymloopError, tool
+from symloop import (
+    Agent,
+    Budget,
+    ConfigError,
+    Media,
+    Outcome,
+    ProviderError,
+    SessionError,
+    SymloopError,
+    finish_abandoned_calls,
+    tool,
+)
 from symloop.errors import StoreError
-from symloop.metering import pacing
+from symloop.metering import abandoned, pacing
 from symloop.simulator import Call, Fault, Reply
 from symloop.store import open_store
 from symloop.temporal import DurableAgent, activity, client, workflow
@@ -145,6 +156,7 @@ async def test_a_cancel_ends_the_hold_and_frees_the_session(sim, serve, sqlite):
     with pytest.raises(SymloopError, match="stopped: CancelledError") as raised:
         await run.result()
     await run.cancel()
+    await finish_abandoned_calls(within_s=0)  # The worker would go on waiting for the reply's usage.
     assert raised.value.uncertain_cost >= sim.bill > 0 and await open_store(sqlite).holds() == []
     assert (await (await durable.start("Again.", session=run.session_id)).result()).output == "Done."
 
@@ -166,6 +178,8 @@ async def test_missed_heartbeats_spare_the_call_under_way_and_a_termination_does
     await until(lambda: sim.requests)
     if is_terminated:
         await run._last.terminate()
+        await until(lambda: abandoned._finishing)
+        await finish_abandoned_calls(within_s=0)
         await until(answer.cancelled)
         with pytest.raises(SymloopError, match="stopped: TerminatedError"):
             await run.result()

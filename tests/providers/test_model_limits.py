@@ -68,7 +68,9 @@ def test_bedrock_has_its_own_minimum(sim):
 
 async def test_a_rebuilt_assistant_message_is_one_that_needs_no_id(sim):
     agent = agent_over(sim, "openai")
-    await agent.replace(instructions="Be brief.").run("More", session=(await agent.run("Hi")).session)
+    session = (await agent.run("Hi")).session
+    sim.clock.advance(86_400)  # With a cold cache, new instructions start a new epoch.
+    await agent.replace(instructions="Be brief.").run("More", session=session)
     assert sim.requests[1].body["input"][2]["content"] == "This is a simulated reply."
 
 

@@ -210,6 +210,7 @@ async def test_reasoning_is_replayed_until_the_instructions_change_and_the_phase
     sim.script = [Reply("Looking.", [Call("lookup", {"order": 1})], thinking="Hm."), "Done."]
     agent = agent_over(sim, "openai")
     result = await ask(agent, "Hi", streamed=True)
+    sim.clock.advance(86_400)  # With a cold cache, new instructions start a new epoch.
     await agent.replace(instructions="New.").run("More", session=result.session)
     replayed, stale = (request.body["input"][2:5] for request in sim.requests[1:])
     assert [item["type"] for item in replayed if "id" in item] == ["reasoning", "message", "function_call"]
