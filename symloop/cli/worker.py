@@ -37,8 +37,8 @@ async def worker(
         stopping = _on_first_signal()
         typer.echo(f"Serving task queue {durable.task_queue!r}, with the store {place_of(kept)}.", err=True)
         await stopping.wait()
-    await agent.shut_down()
         typer.echo("Letting each run finish its step. A second signal stops at once.", err=True)
+    await agent.shut_down()
 
 
 def _on_first_signal() -> asyncio.Event:
