@@ -15,11 +15,13 @@ import tracemalloc
 
 from benchmarks.peers.workload import INSTRUCTIONS
 from symloop import Agent, Budget, Media, events, tool
+from symloop.conversation.memory import unload
 from symloop.replay import html_report, replay
 from symloop.runtime.compaction import INSTRUCTION
 from symloop.simulator import Call, Reply, Simulator
 from symloop.store import open_store
 from tests.postgres import private_cluster
+from tests.providers.kit import png
 
 MODEL = "anthropic:claude-sonnet-5-6"
 
@@ -77,9 +79,10 @@ async def with_many_tools(size, store):
 
 async def resuming(size, store):
     stored = agent(store=store)
-    session = (await stored.run(f"{size} 1")).session
-    session.working = None  # As in a new process.
-    return await cpu_ms(stored.run("0 1", session=session))
+    await stored.run(f"{size} 1", session="long")
+    unload(open_store(store), lambda key: True)  # As in a new process.
+    gc.collect()
+    return await cpu_ms(stored.run("0 1", session="long"))
 
 
 async def verifying(size, store):
@@ -88,7 +91,7 @@ async def verifying(size, store):
 
 
 def image(size, store):
-    picture = Media(b"\x89PNG\r\n\x1a\n" + random.randbytes(size * 1000), "image/png")
+    picture = Media(png(1000, 1000) + random.randbytes(size * 1000), "image/png")
     return cpu_ms(agent().run([picture, "8 1"]))
 
 
@@ -125,7 +128,7 @@ PATHS = {
     "tools, for 16 steps": (50, with_many_tools),
     "parallel calls, for 4 steps": (10, lambda size, store: cpu_ms(agent().run(f"4 {size}"))),
     "parallel calls on SQLite": (10, lambda size, store: cpu_ms(agent(store=store).run(f"4 {size}"))),
-    "KB of image, for 8 steps": (500, image),
+    "KB of image, for 8 steps": (300, image),
     "conversations of 30 to replay": (20, lambda size, store: cpu_ms(replaying(size, 30))),
     "steps of one conversation to replay": (300, lambda size, store: cpu_ms(replaying(1, size))),
     "steps to report on": (300, reporting),
