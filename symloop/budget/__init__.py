@@ -5,12 +5,14 @@ the call a `HoldRequest` asks for its worst case, which is granted as a `Hold` a
 """
 
 from symloop.budget.balance import Balance, Limit
+from symloop.budget.bound import USUAL_BYTES_PER_TOKEN
 from symloop.budget.pots import Budget, Pot, job_budget
 from symloop.budget.refusal import Exhausted
 from symloop.budget.reservation import Hold, HoldRequest, Settlement
 from symloop.budget.scope import Scope, check_tags
 
 __all__ = [
+    "USUAL_BYTES_PER_TOKEN",
     "Balance",
     "Budget",
     "Exhausted",

@@ -13,6 +13,8 @@ from symloop.messages import Media
 from symloop.models import Model, Rules
 from symloop.money import NOTHING, Amount, Dollars, parse_usd, to_pico
 
+# For guesses only. A hold never relies on it.
+USUAL_BYTES_PER_TOKEN = 4
 # What a provider may wrap around a block, beyond the JSON that we count as if it were text.
 BLOCK_OVERHEAD_TOKENS = 8
 # What stands in for the context window of a model that has no known one.
@@ -47,7 +49,7 @@ def block_sizes(encoded_bytes: int, media: Sequence[Media], rules: Rules) -> tup
         encoded_bytes -= 4 * math.ceil(len(item.data) / 3)
         guess += 1500 if item.is_image else 1500 + len(item.data) // 50
         bound += _media_bound(item, rules)
-    return guess + encoded_bytes // 4, bound + encoded_bytes + BLOCK_OVERHEAD_TOKENS
+    return guess + encoded_bytes // USUAL_BYTES_PER_TOKEN, bound + encoded_bytes + BLOCK_OVERHEAD_TOKENS
 
 
 def _media_bound(item: Media, rules: Rules) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from decimal import Decimal
 from typing import NamedTuple
 
+from symloop.budget import USUAL_BYTES_PER_TOKEN
 from symloop.bulk.choice import Deadline, price_factor
 from symloop.bulk.experience import Experience
 from symloop.money import to_usd
@@ -12,7 +13,6 @@ from symloop.providers.tiers import tiers_of
 from symloop.runtime import CompiledAgent
 from symloop.store import open_store
 
-BYTES_PER_TOKEN = 4
 _SHORT_REPLY_TOKENS, _LONG_REPLY_TOKENS = 20, 1000
 # Tokenizers differ by about this much from our guess.
 _FEWER_TOKENS, _MORE_TOKENS = 0.75, 1.4
@@ -35,7 +35,8 @@ async def estimate(agent: CompiledAgent, *, runs: int, prompt_bytes: int, max_wa
     """For so many runs, whose prompts have this size in all."""
     provider, toolbox = agent.providers[0], await agent.toolbox(agent.store or open_store("memory"))
     model, head = provider.model, toolbox.head(provider).totals[0].guess_tokens
-    own_tokens, deadline, tiers = prompt_bytes // BYTES_PER_TOKEN, Deadline(0, max_wait_s or 0), tiers_of(provider)
+    own_tokens = prompt_bytes // USUAL_BYTES_PER_TOKEN
+    deadline, tiers = Deadline(0, max_wait_s or 0), tiers_of(provider)
     factors = {tier: factor for tier in tiers if (factor := price_factor(tier, model) or 1) < 1}
     allowed = [tier for tier in factors if deadline.allows(tier, list(factors), Experience(), now=0)]
     tier = min(allowed, key=factors.__getitem__, default=None)

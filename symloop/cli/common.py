@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Coroutine
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from enum import IntEnum
 from pathlib import Path
 from types import ModuleType
@@ -19,9 +19,12 @@ import typer
 
 from symloop.agent import Agent
 from symloop.errors import ConfigError
+from symloop.metering import finish_abandoned_calls
+from symloop.runtime import run_blocking
 from symloop.store import Store, open_store
 
 P = ParamSpec("P")
+_WAIT_AT_EXIT_S = 1
 
 AgentArgument = Annotated[
     str, typer.Argument(metavar="AGENT", help="An agent or its class, as module:Name or path/to/file.py:Name.")
@@ -165,3 +168,9 @@ def _import(name: str, folder: Path) -> ModuleType:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # The user's module was found and one of its own imports was not: the traceback says which.
     raise ConfigError(f"There is no module {name!r} in {folder} or among the installed packages.")
+
+
+def settle_stopped_calls() -> None:
+    """The process is about to end. Give the replies that Ctrl-C cut short a moment, and charge the rest in full."""
+    with suppress(KeyboardInterrupt):
+        run_blocking(finish_abandoned_calls(within_s=_WAIT_AT_EXIT_S))

@@ -14,7 +14,16 @@ import typer
 
 from symloop.budget import Budget
 from symloop.bulk import JobOptions
-from symloop.cli.common import AgentArgument, ExitCode, JsonOption, StoreOption, UserOption, default_store, load_agent
+from symloop.cli.common import (
+    AgentArgument,
+    ExitCode,
+    JsonOption,
+    StoreOption,
+    UserOption,
+    default_store,
+    load_agent,
+    settle_stopped_calls,
+)
 from symloop.cli.terminal import ask, note, plural
 from symloop.config import MAX_TEXT_CHARS
 from symloop.conversation import GENERATED
@@ -131,7 +140,7 @@ def chat(
         code = ExitCode.INTERRUPTED
     finally:
         run_blocking(held.aclose())
-        talk.settle_stopped_calls()
+        settle_stopped_calls()
     if talk.spend.refreshes:
         note(f"Spent {talk.spend}, with {plural(talk.spend.refreshes, 'keep-alive')}.", "dim")
     if code is ExitCode.AWAITING_APPROVAL:

@@ -10,22 +10,21 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager, redirect_stdout, suppress
+from contextlib import aclosing, contextmanager, redirect_stdout
 from datetime import timedelta
 from typing import IO, Any, TextIO
 
 from symloop.agent import Agent
 from symloop.bulk import JobOptions, estimate
-from symloop.cli.common import ExitCode
+from symloop.cli.common import ExitCode, settle_stopped_calls
 from symloop.cli.input_files import Input, read_inputs
 from symloop.cli.terminal import console, dollars, note, plural
 from symloop.cli.view import SpendCounter, approval_json, jsonable
 from symloop.errors import ConfigError
-from symloop.metering import finish_abandoned_calls
 from symloop.results import Result
 from symloop.runtime import run_blocking
 
-_LOG_EVERY_S, _WAIT_AT_EXIT_S = 5, 1
+_LOG_EVERY_S = 5
 _SECONDS_PER = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _NOTICES_TO_SHOW = ("no_cheaper_tier", "tier_failed")
 
@@ -96,8 +95,7 @@ class TerminalJob:
                     for position in sorted(self._unwritten):  # They are paid for, though earlier ones are missing.
                         write(self._unwritten[position])
         except KeyboardInterrupt:
-            with suppress(KeyboardInterrupt):
-                run_blocking(finish_abandoned_calls(within_s=_WAIT_AT_EXIT_S))
+            settle_stopped_calls()
             note(f"Interrupted after {self._outcomes.total():,} of {self._total:,}. Spent {self._spend}.", "yellow")
             if self._options.get("max_wait_s") and (job := self._options.get("job")):
                 note(f"Batches that were submitted go on, and are billed. Collect them with --job {job}.")

@@ -9,25 +9,23 @@ from __future__ import annotations
 import shlex
 import sys
 from collections.abc import Mapping
-from contextlib import aclosing, redirect_stdout, suppress
+from contextlib import aclosing, redirect_stdout
 from typing import Any
 
 from symloop import events
 from symloop.agent import Agent
 from symloop.budget import Budget
 from symloop.cache import CachePolicy
-from symloop.cli.common import ExitCode, default_store, load_agent
+from symloop.cli.common import ExitCode, default_store, load_agent, settle_stopped_calls
 from symloop.cli.explain import miss_json
 from symloop.cli.terminal import ask, drop_typed_ahead, note, plural, print_error, print_json
 from symloop.cli.view import SpendCounter, View, approval_json, jsonable, show_in_full
 from symloop.config import UserPrompt
 from symloop.errors import SymloopError
-from symloop.metering import finish_abandoned_calls
 from symloop.results import Outcome, Result
 from symloop.runtime import Decisions, run_blocking
 from symloop.session import Approval, Session
 
-_WAIT_AT_EXIT_S = 1
 _ENDINGS = {
     Outcome.DONE: "Done",
     Outcome.BUDGET_EXHAUSTED: "The budget is spent",
@@ -91,7 +89,7 @@ class TerminalSession:
         except KeyboardInterrupt as interrupt:
             self._view.end_line()
             if is_last:
-                self.settle_stopped_calls()
+                settle_stopped_calls()
             note(f"Interrupted. Spent {self.spend}.", "yellow")
             code, ending = ExitCode.of(interrupt), {"outcome": "interrupted", "output": None}
         except SymloopError as error:
@@ -104,11 +102,6 @@ class TerminalSession:
             }
             print_json(ending | {"session": self.session and str(self.session), "user": self.user} | cost)
         return code
-
-    def settle_stopped_calls(self) -> None:
-        """The process is about to end. Give the replies that Ctrl-C cut short a moment, and charge the rest in full."""
-        with suppress(KeyboardInterrupt):
-            run_blocking(finish_abandoned_calls(within_s=_WAIT_AT_EXIT_S))
 
     def suggest(self, lead: str, command: str, *extra: str) -> None:
         """Show a command that goes on with this session, if there is one to go on with."""

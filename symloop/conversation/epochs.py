@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from symloop.budget import USUAL_BYTES_PER_TOKEN
 from symloop.conversation.encoded import EncodedRequest
 from symloop.conversation.live import live
 from symloop.conversation.models import ModelList
@@ -24,11 +25,10 @@ from symloop.events import EpochReason
 from symloop.messages import Message
 from symloop.models import ttl_seconds
 from symloop.providers import HeadChange, Provider, RequestHead
-from symloop.session import Compaction, Epoch, HeadChanged, PackedHead, Session, Step
+from symloop.session import Epoch, HeadChanged, PackedHead, Session, Step
 
 # Replaced instructions stay in the prompt. Past this size, and that of the conversation, it is better to start afresh.
 MAX_APPENDED_TOKENS = 25_000
-_CHARS_PER_TOKEN = 4
 
 
 class Continuation(NamedTuple):
@@ -73,7 +73,7 @@ def fresh_start(session: Session, toolbox: Toolbox, models: ModelList, *, may_ap
     """A new epoch with today's head."""
     provider, head = models.current, toolbox.head(models.current)
     # An imported history has no epoch. Its thinking is sent, which keeps its cache, and is set aside if it is rejected.
-    is_imported = session.epoch is None and not _was_compacted(session)
+    is_imported = session.epoch is None and not session.was_compacted
     rules = provider.model.rules
     new_epoch = Epoch(
         model=provider.model.name,
@@ -90,7 +90,7 @@ def fresh_start(session: Session, toolbox: Toolbox, models: ModelList, *, may_ap
 def reason_for(new_epoch: Epoch, session: Session) -> EpochReason | None:
     """Why the session leaves its epoch for this one. None for its first."""
     if session.epoch is None:
-        return "compaction" if _was_compacted(session) else None
+        return "compaction" if session.was_compacted else None
     if session.epoch.model != new_epoch.model:
         return "model"
     return "prefix" if _may_be_the_same(session.epoch.account, new_epoch.account) else "account"
@@ -143,12 +143,8 @@ def _may_be_warm(session: Session, head: EncodedRequest, now: float) -> bool:
 
 
 def _tokens(texts: Sequence[str]) -> int:
-    return sum(map(len, texts)) // _CHARS_PER_TOKEN
+    return sum(map(len, texts)) // USUAL_BYTES_PER_TOKEN
 
 
 def _may_be_the_same(account: str, other: str) -> bool:
     return account == other or not (account and other)
-
-
-def _was_compacted(session: Session) -> bool:
-    return any(isinstance(record, Compaction) for record in session.log)

@@ -22,7 +22,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakSet
 
-from symloop.budget import Exhausted
+from symloop.budget import USUAL_BYTES_PER_TOKEN, Exhausted
 from symloop.clock import Clock
 from symloop.errors import ProviderError
 from symloop.metering.rate_limits import Load, RateLimits
@@ -37,7 +37,6 @@ _IN_DOUBT_S = 0.5
 _FIRST_BURST = 50
 # One more request may be in doubt for every so many that were accepted: before any refusal, and after one.
 _ACCEPTED_PER_DOUBT, _ACCEPTED_PER_DOUBT_AFTER_REFUSAL = 2, 16
-_BYTES_PER_TOKEN = 4
 _TOO_SHORT_TO_WAIT_S = 0.001
 
 _lock = threading.Lock()
@@ -47,7 +46,7 @@ _crowded_out: WeakSet[ProviderError] = WeakSet()
 
 async def wait_for_permit(request: MeteredRequest, clock: Clock, *, waits: bool = True) -> Permit:
     """Wait until the provider is likely to accept this request. One that cannot wait is only counted."""
-    load = Load(1, request.size.bound // _BYTES_PER_TOKEN)  # What was sent before is mostly read from the cache.
+    load = Load(1, request.size.bound // USUAL_BYTES_PER_TOKEN)  # What was sent before is mostly read from the cache.
     with _lock:
         if (by_clock := _lines.get(request.account)) is None:
             by_clock = _lines[request.account] = WeakKeyDictionary()

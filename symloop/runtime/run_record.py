@@ -13,7 +13,7 @@ from symloop.messages import Message, Text, json_bytes
 from symloop.money import to_pico, to_usd
 from symloop.runtime.start import Start
 from symloop.runtime.subagents import Caller
-from symloop.session import Compaction, Queued, Record, RunBegan, Session, Step, Withdrawn
+from symloop.session import Queued, Record, RunBegan, Session, Step, Withdrawn
 
 
 def run_id_for(start: Start, session: Session) -> str | None:
@@ -39,7 +39,7 @@ def unless_added_already(prompt: Parts, session: Session, start: Start) -> Parts
 
 def _is_new(prompt: Parts, session: Session) -> bool:
     """Whether the prompt has words that the session is known not to have had. A summary may have replaced some."""
-    if any(isinstance(record, Compaction) for record in session.log):
+    if session.was_compacted:
         return False
     messages = [record.message if isinstance(record, Queued) else record for record in session.log]
     blocks = [block for message in messages if isinstance(message, Message) for block in message.blocks]

@@ -145,6 +145,11 @@ class Session:
         return self.start + len(self.log)
 
     @property
+    def was_compacted(self) -> bool:
+        """Whether a summary has replaced some of its messages."""
+        return any(isinstance(record, Compaction) for record in self.log)
+
+    @property
     def cost(self) -> Decimal | None:
         """USD settled for this session's own calls over all its runs, keep-alives included."""
         return to_usd(self.pico)
